@@ -1,0 +1,39 @@
+"""Where a strided tensor lies in memory."""
+
+from torch import Tensor
+
+
+def span_bytes(x: Tensor) -> int:
+    """From the first byte of a tensor that is not empty to just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size()
+
+
+def may_overlap_itself(x: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """False only if no byte is shared. Slices of one fused buffer are told apart."""
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or 0 in a.shape + b.shape:
+        return False
+    gap = b.data_ptr() - a.data_ptr()
+    if gap >= span_bytes(a) or -gap >= span_bytes(b):
+        return False
+    periods = {stride * x.element_size() for x in (a, b) for stride in x.stride() if stride}
+    return not any(
+        _span_within(a, period) <= gap % period <= period - _span_within(b, period)
+        for period in periods
+    )
+
+
+def _span_within(x: Tensor, period: int) -> int:
+    """The tensor's span in bytes when addresses are taken modulo `period`."""
+    item = x.element_size()
+    steps = zip(x.shape, x.stride(), strict=True)
+    return item + sum((size - 1) * (stride * item % period) for size, stride in steps)

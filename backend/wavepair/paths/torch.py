@@ -1,0 +1,105 @@
+"""Plain PyTorch: serves every 16- and 32-bit call on any device, as the last resort."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, scaled_dot_product_attention
+
+from wavepair.call import Call, Operands, Result, empty_lse, empty_output
+
+_SCORES_PER_CHUNK = 1 << 26  # bounds the memory of the general form, whatever the lengths
+
+
+def why_not(call: Call) -> str | None:
+    return "no support for precision='fp8'" if call.precision == "fp8" else None
+
+
+def run(call: Call, operands: Operands) -> Result:
+    if sdpa_serves(call):
+        q, k, v = (x.transpose(1, 2) for x in operands[:3])
+        grouped = call.kv_heads != call.heads
+        out = scaled_dot_product_attention(
+            q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=grouped
+        )
+        return Result(out.transpose(1, 2), None)
+
+    out, lse = empty_output(call, operands), empty_lse(operands.q)
+    for index, (rows, k, v) in enumerate(_sequences(call, operands)):
+        q = _widen(operands.q[rows], operands.q_descale, index)
+        k, v = _widen(k, operands.k_descale, index), _widen(v, operands.v_descale, index)
+        slopes = operands.alibi_slopes
+        if slopes is not None:
+            slopes = slopes.expand(call.batch, call.heads)[index]
+        _attend(call, q, k, v, slopes, out[rows], lse[:, rows] if call.varlen else lse[rows])
+    return Result(out, lse)
+
+
+def sdpa_serves(call: Call) -> bool:
+    """Whether one fused SDPA call computes this. Its causal mask aligns top-left."""
+    return (
+        call.lacks("causal", "grouped KV heads") is None
+        and not call.return_lse
+        and call.head_dim == call.head_dim_v
+        and (call.len_q == call.len_k or not call.causal)
+    )
+
+
+def _sequences(call: Call, operands: Operands) -> Iterator[tuple[int | slice, Tensor, Tensor]]:
+    """Each sequence's index into q, and its keys and values. Varlen reads lengths on the host."""
+    k, v, table = operands.k, operands.v, operands.block_table
+    if operands.cu_seqlens_q is None or operands.cu_seqlens_k is None:
+        yield from zip(range(call.batch), k, v, strict=True)
+        return
+    q_spans = pairwise(operands.cu_seqlens_q.tolist())
+    k_spans = pairwise(operands.cu_seqlens_k.tolist())
+    for index, (q_span, (start, end)) in enumerate(zip(q_spans, k_spans, strict=True)):
+        if table is None:
+            yield slice(*q_span), k[start:end], v[start:end]
+        else:
+            position = torch.arange(end - start, device=k.device)
+            slots = table[index, position // call.page_size].long(), position % call.page_size
+            yield slice(*q_span), k[slots], v[slots]
+
+
+def _widen(x: Tensor, descale: Tensor | None, sequence: int) -> Tensor:
+    """[S, H, D] as [H, S, D] in at least fp32, with any descale applied."""
+    wide = (x if x.dtype == torch.float64 else x.float()).transpose(0, 1)
+    return wide if descale is None else wide * descale[sequence, :, None, None]
+
+
+def _attend(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, out: Tensor, lse: Tensor
+) -> None:
+    len_q, len_k = q.shape[1], k.shape[1]
+    if len_k == 0:
+        out.zero_()
+        lse.fill_(-math.inf)
+        return
+    k, v = (x.repeat_interleave(call.heads // call.kv_heads, dim=0) for x in (k, v))
+    step = max(1, _SCORES_PER_CHUNK // (call.heads * len_k))
+    diagonal = torch.arange(len_q, device=q.device)[:, None] + (len_k - len_q)
+    for start in range(0, len_q, step):
+        rows = slice(start, start + step)
+        ahead = torch.arange(len_k, device=q.device) - diagonal[rows]
+        scores = _shape_scores(call, q[:, rows] @ k.mT * call.scale, ahead, slopes)
+        row_lse = scores.logsumexp(dim=-1)
+        weights = scores.softmax(dim=-1).masked_fill(row_lse[..., None] == -math.inf, 0)
+        out[rows] = (dropout(weights, call.dropout_p) @ v).transpose(0, 1)
+        lse[:, rows] = row_lse
+
+
+def _shape_scores(call: Call, scores: Tensor, ahead: Tensor, slopes: Tensor | None) -> Tensor:
+    """Caps, biases and masks scores; `ahead` is each key's distance right of the diagonal."""
+    if call.softcap:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
+    if slopes is not None:
+        scores = scores - slopes[:, None, None] * ahead.abs()
+    left, right = call.window[0], 0 if call.causal else call.window[1]
+    if left >= 0:
+        scores = scores.masked_fill(ahead < -left, -math.inf)
+    if right >= 0:
+        scores = scores.masked_fill(ahead > right, -math.inf)
+    return scores

@@ -1,0 +1,1 @@
+"""Runs and checks CDNA code objects on the CPU."""

@@ -1,0 +1,40 @@
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import wavepair
+from wavepair import dispatcher, ledger
+
+# Tests run side by side, one to a core.
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
+    """No test inherits a setting, a remembered route or a logged reason."""
+    monkeypatch.delenv("WAVEPAIR_PATH", raising=False)
+    monkeypatch.delenv("WAVEPAIR_SIMULATE", raising=False)
+    monkeypatch.setattr(ledger, "_said", set())
+    dispatcher._route.cache_clear()
+
+
+@pytest.fixture
+def served_by():
+    """`with served_by(hip=2):` asserts that exactly those calls ran inside."""
+
+    @contextmanager
+    def expect(**calls):
+        before = Counter(wavepair.stats())
+        yield
+        assert Counter(wavepair.stats()) - before == calls
+
+    return expect
