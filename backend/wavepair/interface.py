@@ -125,8 +125,7 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.mark_dirty(result)
-        return result
+        return result.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
