@@ -1,0 +1,262 @@
+"""The AITER adapter, against a stand-in with the signatures of AITER's source."""
+
+import ast
+import math
+import os
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+import wavepair
+from tests.support import amd, reference
+from tests.support.reference import normal_inputs, relative_error
+from wavepair.paths import aiter
+
+BF16_ROUNDING = 3e-3
+FNUZ = torch.float8_e4m3fnuz
+
+
+@pytest.fixture
+def gfx942(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
+    with amd.on_chip("gfx942"):
+        yield
+
+
+@pytest.fixture
+def mha(gfx942):
+    with amd.aiter_stand_in() as module:
+        yield module
+
+
+def starts(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def packed(lens_q, lens_k, **shape):
+    q, k, v = (x[0] for x in normal_inputs(sum(lens_q), sum(lens_k), **shape))
+    lengths = {"cu_seqlens_q": starts(lens_q), "cu_seqlens_k": starts(lens_k)}
+    return q, k, v, lengths | {"max_seqlen_q": max(lens_q), "max_seqlen_k": max(lens_k)}
+
+
+def exact_packed(q, k, v, lengths, **options):
+    spans = (pairwise(lengths[name].tolist()) for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    results = [
+        reference.attention(q[None, a:b], k[None, c:d], v[None, c:d], **options)
+        for (a, b), (c, d) in zip(*spans, strict=True)
+    ]
+    return torch.cat([out[0] for out, _ in results]), torch.cat([lse[0] for _, lse in results], 1)
+
+
+def refusal(q, k, v, **options):
+    return wavepair.explain(q, k, v, **options).declined["aiter"]
+
+
+SLOPES = torch.tensor([0.5, 0.25, 0.125, 0.0625])
+OPTIONS = [
+    ({}, {}),
+    ({"softmax_scale": 0.3}, {"scale": 0.3}),
+    ({"causal": True}, {"causal": True}),
+    ({"window_size": (5, 2)}, {"window": (5, 2)}),
+    ({"causal": True, "window_size": (3, 0)}, {"causal": True, "window": (3, 0)}),
+    ({"softcap": 1.5}, {"softcap": 1.5}),
+    ({"alibi_slopes": SLOPES}, {"slopes": SLOPES}),
+]
+
+
+@pytest.mark.parametrize(("ours", "exact"), OPTIONS)
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_dense_options_are_honoured(mha, served_by, ours, exact, layout):
+    q, k, v = normal_inputs(20, 33, batch=2, heads=4, kv_heads=2)
+    swap = (lambda x: x.transpose(1, 2)) if layout == "bhsd" else (lambda x: x)
+    with served_by(aiter=1):
+        out, lse = wavepair.flash_attn_func(
+            *(swap(x).contiguous() for x in (q, k, v)), layout=layout, return_lse=True, **ours
+        )
+    exact_out, exact_lse = reference.attention(q, k, v, **exact)
+    assert relative_error(swap(out), exact_out) < BF16_ROUNDING
+    assert relative_error(lse, exact_lse) < 1e-6
+
+
+@pytest.mark.parametrize(("ours", "exact"), OPTIONS)
+@pytest.mark.parametrize("page_size", [None, 1, 5, 128])
+def test_varlen_options_are_honoured(mha, served_by, ours, exact, page_size):
+    q, k, v, lengths = packed([4, 3, 0, 5, 9], [6, 0, 2, 5, 4], heads=4, kv_heads=2)
+    exact_out, exact_lse = exact_packed(q, k, v, lengths, **exact)
+    if page_size:
+        k, v, lengths["block_table"] = paged(k, v, lengths["cu_seqlens_k"], page_size)
+    out = torch.full_like(q, math.nan)
+    with served_by(aiter=1):
+        _, lse = wavepair.flash_attn_varlen_func(
+            q, k, v, return_lse=True, out=out, **lengths, **ours
+        )
+    assert relative_error(out, exact_out) < BF16_ROUNDING
+    torch.testing.assert_close(lse, exact_lse.float())
+    assert mha.calls[0][1]["out"].data_ptr() == out.data_ptr()
+
+
+def paged(k, v, starts_k, page_size):
+    """Pools of NaN with the sequences in shuffled pages, and a table whose unused part is wild."""
+    width = math.ceil(starts_k.diff().max().item() / page_size)
+    pages = torch.randperm(width * len(starts_k), generator=torch.Generator().manual_seed(0))
+    table = torch.full((len(starts_k) - 1, width), 2**30, dtype=torch.int32)
+    pools = [x.new_full((len(pages), page_size, *x.shape[1:]), math.nan) for x in (k, v)]
+    for sequence, (start, end) in enumerate(pairwise(starts_k.tolist())):
+        for position in range(end - start):
+            index, offset = divmod(position, page_size)
+            table[sequence, index] = page = pages[sequence * width + index]
+            for pool, x in zip(pools, (k, v), strict=True):
+                pool[page, offset] = x[start + position]
+    return *pools, table
+
+
+@pytest.mark.parametrize("head_major", [False, True])
+def test_a_pool_is_read_in_place_unless_its_pages_are_head_major(mha, head_major):
+    q, k, v, lengths = packed([7, 2], [40, 9], heads=2)
+    exact, _ = exact_packed(q, k, v, lengths)
+    k, v, table = paged(k, v, lengths["cu_seqlens_k"], 16)
+    if head_major:
+        k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
+    out = wavepair.flash_attn_varlen_func(q, k, v, block_table=table, **lengths)
+    assert relative_error(out, exact) < BF16_ROUNDING
+    [(function, arguments)] = mha.calls
+    assert function == "mha_batch_prefill_func"
+    assert (arguments["k"].data_ptr() == k.data_ptr()) != head_major
+
+
+@pytest.mark.parametrize(("rounding", "code"), [("rtne", 0), ("rtna", 1), ("rtz", 2)])
+def test_rounding_dropout_and_determinism_are_passed_on(mha, rounding, code):
+    q, k, v, lengths = packed([129], [8])
+    wavepair.flash_attn_func(q[None], k[None], v[None], rounding=rounding, deterministic=True)
+    wavepair.flash_attn_varlen_func(q, k, v, rounding=rounding, **lengths)
+    wavepair.flash_attn_varlen_func(q, k, v, dropout_p=0.25, **lengths)
+    names = "how_v3_bf16_cvt", "deterministic", "dropout_p"
+    passed = [tuple(arguments[name] for name in names) for _, arguments in mha.calls]
+    assert passed == [(code, True, 0), (code, False, 0), (0, False, 0.25)]
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+@pytest.mark.parametrize(("heads", "q_descales"), [(2, 2), (4, 1), (4, 4), (6, 1)])
+def test_fp8_descales_reach_the_right_heads(mha, served_by, varlen, heads, q_descales):
+    q, k, v, lengths = packed([130], [140], heads=heads, kv_heads=2, dtype=FNUZ)
+    descales = [torch.linspace(0.25, 1, n) for n in (q_descales, 2, 2)]
+    wide = [x.double() * d[:, None] for x, d in zip((q, k, v), descales, strict=True)]
+    options = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True), causal=True)
+    with served_by(aiter=1):
+        if varlen:
+            out = wavepair.flash_attn_varlen_func(q, k, v, **lengths, **options)
+        else:
+            out = wavepair.flash_attn_func(q[None], k[None], v[None], **options)[0]
+    assert relative_error(out, exact_packed(*wide, lengths, causal=True)[0]) < BF16_ROUNDING
+
+
+def test_strided_inputs_are_not_copied_but_misaligned_ones_are(mha):
+    q, k, _ = torch.cat(normal_inputs(9, 9, heads=2), dim=2).chunk(3, dim=2)
+    v = normal_inputs(9, 9, heads=2, dim=129)[0][..., 1:]
+    out = wavepair.flash_attn_func(q, k, v)
+    assert relative_error(out, reference.attention(q, k, v)[0]) < BF16_ROUNDING
+    assert mha.calls[0][1]["k"].data_ptr() == k.data_ptr()
+
+
+ONE = torch.ones(1)
+FP8 = {"q_descale": ONE, "k_descale": ONE, "v_descale": ONE}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "named"),
+    [
+        ({"dtype": torch.float32}, {}, "float32"),
+        ({"dim": 384}, {}, "head dims"),
+        ({"dim": 100}, {}, "head dims"),
+        ({}, {"precision": "fp8"}, "precision='fp8'"),
+        ({}, {"softmax_scale": -1.0}, "softmax_scale"),
+        ({"dim": 64}, {"rounding": "rtna"}, "rounding='rtna'"),
+        ({"len_q": 128}, {"rounding": "rtz"}, "rounding='rtz'"),
+        ({}, {"window_size": (0, -1)}, "window_size"),
+        ({}, {"window_size": (-1, 0)}, "window_size"),
+        ({"len_k": 8}, {"window_size": (-1, 8)}, "window_size"),
+        ({"len_k": 8}, {"causal": True}, "no keys"),
+        ({"len_q": 1}, {"softcap": 5.0}, "2229"),
+        ({"dtype": torch.float8_e4m3fn}, FP8, "fnuz"),
+        ({"dtype": FNUZ}, FP8 | {"return_lse": True}, "return_lse"),
+        ({"dtype": FNUZ}, FP8 | {"softcap": 5.0}, "softcap"),
+        ({"dtype": FNUZ}, FP8 | {"rounding": "rtz"}, "rounding='rtz'"),
+        ({"dtype": FNUZ, "len_q": 64}, FP8, "one descale"),
+    ],
+)
+def test_refusals_name_their_cause(mha, shape, options, named):
+    assert named in refusal(*normal_inputs(**{"len_q": 200, "len_k": 200} | shape), **options)
+
+
+def test_an_fp8_cache_under_16_bit_queries_is_refused(mha):
+    q, k, v = normal_inputs(200, 200)
+    assert "FP8 keys" in refusal(q, k.to(FNUZ), v.to(FNUZ), k_descale=ONE, v_descale=ONE)
+
+
+def test_sequences_beyond_32_bit_offsets_are_refused(mha):
+    q = normal_inputs(1, 1)[0].expand(1, 1 << 20, 16, 128)
+    assert "32-bit" in refusal(q, q, q)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "right"),
+    [(torch.bfloat16, 128, True), (torch.float16, 128, False), (torch.bfloat16, 64, False)],
+)
+def test_single_queries_go_to_aiter_only_where_it_is_right(mha, dtype, dim, right):
+    q, k, v, lengths = packed([1, 1], [5, 9], dim=dim, dtype=dtype)
+    assert (wavepair.explain(q, k, v, **lengths).path == "aiter") == right
+
+
+def test_a_declined_call_goes_to_the_next_path(mha, monkeypatch, served_by):
+    monkeypatch.delenv("WAVEPAIR_PATH")
+    with served_by(torch=1):
+        wavepair.flash_attn_func(*normal_inputs(4, 4, dtype=torch.float64))
+    assert not mha.calls
+
+
+def test_declines_without_an_amd_gpu(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
+    with amd.aiter_stand_in():
+        assert "not cpu" in refusal(*normal_inputs(4, 4))
+        monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+        assert "simulator" in refusal(*normal_inputs(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({}, "not installed"),
+        ({"__init__.py": "raise SystemExit"}, "unrelated package"),
+        ({"__init__.py": "raise OSError('no hipcc')", "ops/mha.py": ""}, "no hipcc"),
+        ({"__init__.py": "", "ops/mha.py": "def flash_attn_func(q, k, v): ..."}, "too old"),
+        ({"__init__.py": "", "ops/mha.py": "ENABLE_CK = False"}, "without CK"),
+    ],
+)
+def test_declines_when_aiter_is_not_usable(gfx942, tmp_path, files, named):
+    if not files and find_spec("aiter"):
+        pytest.skip("AITER is installed")
+    for name, text in files.items():
+        (tmp_path / "aiter" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "aiter" / name).write_text(text)
+    with amd.aiter_from(tmp_path):
+        assert named in refusal(*normal_inputs(4, 4))
+
+
+def test_the_stand_in_has_the_signatures_of_aiters_source():
+    source = Path(os.environ.get("AITER_DIR", "/nonexistent"), "aiter/ops/mha.py")
+    if not source.is_file():
+        pytest.skip("AITER_DIR does not name a checkout of AITER")
+
+    def signatures(path):
+        return {
+            node.name: ([a.arg for a in node.args.args], list(map(ast.dump, node.args.defaults)))
+            for node in ast.parse(path.read_text()).body
+            if isinstance(node, ast.FunctionDef) and node.name in aiter._FUNCTIONS
+        }
+
+    ours = signatures(amd.STAND_INS / "aiter/ops/mha.py")
+    assert len(ours) == len(aiter._FUNCTIONS)
+    assert ours == signatures(source)
