@@ -1,0 +1,19 @@
+"""What each opcode computes, after chapter 12 of the CDNA3 and CDNA4 manuals.
+
+Importing a module here registers its opcodes.
+"""
+
+from cdnasim.semantics import (  # noqa: F401
+    control,
+    converts,
+    cross_lane,
+    global_memory,
+    lds,
+    matrix,
+    packed,
+    scalar,
+    vector,
+)
+from cdnasim.semantics.registry import of
+
+__all__ = ["of"]
