@@ -1,5 +1,82 @@
-from wavepair.call import Call
+"""Triton kernels, for every GPU and every call that the HIP kernels leave. See docs/triton.md.
+
+Triton is imported only when a call reaches this path.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from wavepair.call import FP8_DTYPES, Call, Operands, Result
+from wavepair.paths.triton import tiles
+
+_OLDEST_TRITON = (3, 6)
+_FEATURES = (
+    "causal",
+    "grouped KV heads",
+    "varlen",
+    "block_table",
+    "window_size",
+    "softcap",
+    "precision='fp8'",
+    "FP8 inputs",
+)
 
 
 def why_not(call: Call) -> str | None:
-    return "not written yet"
+    return _why_not_here(call) or call.lacks(*_FEATURES) or _why_not_types(call) or _why_no_triton()
+
+
+def run(call: Call, operands: Operands) -> Result:
+    return _runner()(call, operands)
+
+
+@cache
+def _runner() -> Callable[[Call, Operands], Result]:
+    from wavepair.paths.triton import kernels
+
+    return kernels.run
+
+
+def _why_not_here(call: Call) -> str | None:
+    chip = call.chip
+    if chip.is_nvidia_gpu:
+        return None if int(chip.arch[3:]) >= 80 else f"{chip.arch} is older than sm_80"
+    if chip.is_amd_gpu:
+        known = chip.arch in ("gfx90a", "gfx942", "gfx950") or re.match(r"gfx1[12]\d\d", chip.arch)
+        return None if known else f"Triton has no matrix instructions for {chip.arch}"
+    if (chip.simulated or chip.arch == "cpu") and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    return "needs a GPU, or TRITON_INTERPRET=1"
+
+
+def _why_not_types(call: Call) -> str | None:
+    if call.dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
+        return f"no support for {call.dtype}"
+    fp8_inputs = call.kv_dtype in FP8_DTYPES
+    step = 32 if call.precision == "fp8" or call.dtype in FP8_DTYPES else 16
+    if any(dim % step or dim > 256 for dim in (call.head_dim, call.head_dim_v)):
+        return f"head dims must be multiples of {step}, up to 256"
+    if fp8_inputs or call.precision == "fp8":
+        native = tiles.fp8_dtype(call.chip)
+        if native is None:
+            return f"no FP8 on {call.chip.arch}"
+        if fp8_inputs and call.kv_dtype != native:
+            return f"FP8 on {call.chip.arch} is {native}, not {call.kv_dtype}"
+        if call.page_size and not fp8_inputs:
+            return "precision='fp8' does not quantize a paged cache"
+    return None
+
+
+@cache
+def _why_no_triton() -> str | None:
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    return None

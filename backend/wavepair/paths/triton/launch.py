@@ -1,0 +1,146 @@
+"""Compiles a kernel once for each variant, and launches it without Triton's per-call binding.
+
+Triton's own launcher specialises on the values of integers and on the sizes of tensors, so a new
+length can cost a compile. Here the types of the arguments alone make the signature.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from wavepair import ledger
+from wavepair.paths.triton.numerics import INTERPRETED, TRITON_DTYPES
+
+ALIGNMENT = 16  # bytes, of a vector load and of a tensor descriptor
+
+
+class Rows(NamedTuple):
+    """A tensor whose rows are aligned, with its strides in elements."""
+
+    base: Any
+    batch: Any  # for a paged cache, from one page to the next
+    token: Any
+    head: Any
+
+
+class Table(NamedTuple):
+    """A small tensor of up to three axes, with any alignment."""
+
+    base: Any
+    batch: Any
+    head: Any
+    entry: Any
+
+
+class Constants:
+    """The base of a frozen dataclass that a kernel takes as one constexpr."""
+
+    def __post_init__(self) -> None:
+        if not INTERPRETED:  # the compiler cannot pass a bare value on to a function
+            for name, value in vars(self).items():
+                object.__setattr__(self, name, tl.constexpr(value))
+
+
+def rows(x: Tensor) -> Rows:
+    """Of an aligned [B, S, H, D] or [T, H, D] tensor."""
+    strides = x.stride()
+    return Rows(x, *strides[:3]) if len(strides) == 4 else Rows(x, 0, *strides[:2])
+
+
+def is_aligned(x: Tensor) -> bool:
+    strides = x.stride()
+    return not (x.data_ptr() | (strides[0] | strides[1] | strides[-2]) * x.itemsize) % ALIGNMENT
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+class Kernel:
+    """A jitted function whose last parameter, its only constexpr, is `variant`.
+
+    The variant must determine the type of every argument, and which of them are None.
+    """
+
+    def __init__(self, function: Any, variant: Constants, **options: Any) -> None:
+        self.function, self.variant, self.options = function, variant, options
+        self._loaded: dict[int, CompiledKernel] = {}
+
+    def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
+        if INTERPRETED:
+            self.function[(programs,)](*arguments, self.variant)
+        elif device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self.launch(device, programs, *arguments)
+        else:
+            compiled = self._loaded.get(device.index) or self._load(device.index, arguments)
+            stream = triton.runtime.driver.active.get_current_stream(device.index)
+            compiled[programs, 1, 1](*arguments, self.variant, stream=stream)
+
+    def compile(self, target: GPUTarget, arguments: tuple[Any, ...]) -> CompiledKernel:
+        """Needs no GPU; the arguments give only their types."""
+        types = [*map(_type_of, arguments), "constexpr"]
+        constants: dict[tuple[int, ...], Any] = {(len(arguments),): self.variant}
+        constants.update({(at,): None for at, x in enumerate(arguments) if x is None})
+        source = _source_class(self.function)(
+            self.function,
+            dict(zip(self.function.arg_names, types, strict=True)),
+            constants,
+            {path: [["tt.divisibility", n]] for path, n in _divisors(arguments)},
+        )
+        return triton.compile(source, target, self.options)
+
+    def _load(self, index: int, arguments: tuple[Any, ...]) -> CompiledKernel:
+        def build() -> CompiledKernel:
+            compiled = self.compile(triton.runtime.driver.active.get_current_target(), arguments)
+            compiled[1, 1, 1]  # builds the launcher, which is cached too; launches nothing
+            return compiled
+
+        try:
+            self._loaded[index] = build()
+        except OSError as error:
+            ledger.say_once(f"Triton's cache failed ({error.strerror}); using a temporary one")
+            with triton.knobs.cache.scope():
+                triton.knobs.cache.dir = _spare_cache().name
+                self._loaded[index] = build()
+        return self._loaded[index]
+
+
+@cache
+def _spare_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="wavepair-")
+
+
+def _source_class(function: Any) -> type[ASTSource]:
+    if not function.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
+
+
+def _type_of(x: Any) -> Any:
+    if x is None:
+        return "constexpr"
+    if isinstance(x, Tensor):
+        return f"*{TRITON_DTYPES[x.dtype].name}".replace("int32", "i32")
+    if isinstance(x, (Rows, Table)):
+        return type(x)(_type_of(x.base), "i64", "i64", "i64")
+    if isinstance(x, (int, float)):
+        return "i32" if isinstance(x, int) else "fp32"
+    return x.signature()
+
+
+def _divisors(arguments: tuple[Any, ...]) -> Iterator[tuple[tuple[int, int], int]]:
+    for at, x in enumerate(arguments):
+        if isinstance(x, Rows):
+            yield (at, 0), ALIGNMENT
+            yield from (((at, field), ALIGNMENT // x.base.itemsize) for field in (1, 2, 3))

@@ -1,0 +1,54 @@
+"""`convert`, `dot` and `steps`: three operations that Triton's interpreter gets wrong.
+
+It multiplies bf16 as integers, truncates to bf16, drops the carry when it rounds to FP8, and with
+NumPy 2.4 cannot loop to a run-time bound. Compiled kernels get Triton's own operations.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = triton.knobs.runtime.interpret
+
+TRITON_DTYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e4m3fnuz: tl.float8e4b8,
+    torch.int32: tl.int32,
+}
+_TORCH_DTYPES = {theirs.name: ours for ours, theirs in TRITON_DTYPES.items()}
+_HELD_AS = {"bf16": torch.uint16, "fp8e4nv": torch.uint8, "fp8e4b8": torch.uint8}
+
+
+@triton.jit
+def _convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a, b, acc)
+
+
+def _interpreted_convert(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:
+    source = torch.from_numpy(x.handle.data.copy()).view(_TORCH_DTYPES[x.dtype.name])
+    result = source.float().to(_TORCH_DTYPES[dtype.name])
+    data = result.view(_HELD_AS.get(dtype.name, result.dtype)).numpy()
+    return tl.tensor(replace(x.handle, data=data, dtype=dtype), x.type.with_element_ty(dtype))
+
+
+def _interpreted_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    return tl.dot(_interpreted_convert(a, tl.float32), _interpreted_convert(b, tl.float32), acc)
+
+
+def _interpreted_steps(*bounds: tl.tensor | int) -> range:
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
+
+
+convert = _interpreted_convert if INTERPRETED else _convert
+dot = _interpreted_dot if INTERPRETED else _dot
+steps = _interpreted_steps if INTERPRETED else tl.range

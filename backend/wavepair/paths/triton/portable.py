@@ -1,0 +1,296 @@
+"""The portable kernel: online softmax in plain Triton, for AMD, NVIDIA and the interpreter."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_lse
+from wavepair.paths.triton import quantize, tiles
+from wavepair.paths.triton.launch import Constants, Kernel, Rows, Table, rows
+from wavepair.paths.triton.numerics import convert, dot, steps
+from wavepair.paths.triton.sequences import extent, head_of, load_rows
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+INF = tl.constexpr(math.inf)
+_DESCALE_BLOCK = tl.constexpr(quantize.BLOCK)
+_FAR = 1 << 30  # a wider window is no window, and would overflow an int32
+
+
+@dataclass(frozen=True)
+class _Variant(Constants):
+    types: str  # whatever else changes the signature
+    rows: int
+    keys: int
+    dim: int
+    lead: int  # QK runs over `lead` channels and then `rest`, so 192 is not padded to 256
+    rest: int
+    dim_v: int
+    width_v: int
+    fp8: bool  # both products
+    lift: int  # P is scaled by 2^lift, towards the top of its format's range
+    left: bool
+    right: bool
+    softcap: bool
+    xcds: int
+
+
+def run(call: Call, operands: Operands, out: Tensor) -> Result:
+    tensors = list(operands[:3])
+    descales = [
+        None if x is None else Table(x, *x.stride(), 0)
+        for x in (operands.q_descale, operands.k_descale, operands.v_descale)
+    ]
+    kernel, matrix_dtype = _plan(call)
+    if matrix_dtype != call.dtype:
+        which = "q" if call.kv_dtype in FP8_DTYPES else "qkv"
+        for at, (data, descale) in enumerate(
+            quantize.quantize(call, operands, matrix_dtype, which)
+        ):
+            tensors[at], descales[at] = data, Table(descale, *descale.stride())
+    lse = empty_lse(operands.q) if call.return_lse else None
+    pages = operands.block_table
+    left, right = call.window[0], 0 if call.causal else call.window[1]
+    kernel.launch(
+        out.device, call.batch * call.heads * -(-call.len_q // _tile(call).rows),
+        *map(rows, tensors), rows(out), *descales,
+        None if lse is None else Table(lse, 0 if call.varlen else lse.stride(0), lse.stride(-2), 1),
+        operands.cu_seqlens_q, operands.cu_seqlens_k,
+        None if pages is None else Table(pages, pages.stride(0), 0, 1), call.page_size,
+        call.len_q, min(call.len_k, _FAR), call.heads, call.heads // call.kv_heads,
+        float(call.scale), float(call.softcap), min(left, _FAR), min(right, _FAR),
+    )  # fmt: skip
+    return Result(out, lse)
+
+
+@lru_cache(maxsize=4096)
+def _tile(call: Call) -> tiles.Tile:
+    return tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
+
+
+@lru_cache(maxsize=4096)
+def _plan(call: Call) -> tuple[Kernel, torch.dtype]:
+    """The kernel, and the type that it multiplies in."""
+    dtype = (call.precision == "fp8" and tiles.fp8_dtype(call.chip)) or call.dtype
+    tile = _tile(call)
+    lead = 1 << (call.head_dim.bit_length() - 1)
+    variant = _Variant(
+        f"{call.dtype} {call.kv_dtype} {dtype} {call.varlen} {call.page_size > 0} {call.return_lse}",
+        tile.rows,
+        tile.keys,
+        call.head_dim,
+        lead,
+        rest=triton.next_power_of_2(call.head_dim - lead) if call.head_dim > lead else 0,
+        dim_v=call.head_dim_v,
+        width_v=triton.next_power_of_2(call.head_dim_v),
+        fp8=dtype in FP8_DTYPES,
+        lift=0 if dtype == torch.bfloat16 else quantize.top_exponent(dtype),
+        left=call.window[0] >= 0,
+        right=call.causal or call.window[1] >= 0,
+        softcap=call.softcap > 0,
+        xcds=1 if call.varlen else call.chip.xcds,  # uneven sequences would leave dies idle
+    )
+    return _kernel(variant, tile), dtype
+
+
+@cache
+def _kernel(variant: _Variant, tile: tiles.Tile) -> Kernel:
+    # A fused `score * descale - top` is not 0 at the top score, and huge scores would overflow.
+    return Kernel(
+        _attend, variant, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False
+    )
+
+
+@triton.jit
+def _attend(
+    q: Rows, k: Rows, v: Rows, out: Rows,
+    q_descale: Table, k_descale: Table, v_descale: Table, lse: Table,
+    starts_q: tl.tensor, starts_k: tl.tensor, pages: Table, page_size: int,
+    max_len_q: int, max_len_k: int, heads: int, group: int,
+    scale: float, softcap: float, left: int, right: int, variant: tl.constexpr,
+) -> None:  # fmt: skip
+    job = _job(variant.xcds)
+    row_tiles = tl.cdiv(max_len_q, variant.rows)
+    sequence, head = job // row_tiles // heads, job // row_tiles % heads
+    first_row = (row_tiles - 1 - job % row_tiles) * variant.rows  # the longest causal tile first
+    first_q, len_q = extent(starts_q, sequence, max_len_q)
+    first_k, len_k = extent(starts_k, sequence, max_len_k)
+    if first_row >= len_q:
+        return
+
+    row = first_row + tl.arange(0, variant.rows)
+    token = (first_q + row).to(tl.int64)
+    q_rows = head_of(q, sequence, head) + token * q.token
+    q_lead = load_rows(q_rows, row < len_q, 0, variant.lead, variant.dim)
+    q_rest = q_lead
+    if variant.rest:
+        q_rest = load_rows(q_rows, row < len_q, variant.lead, variant.rest, variant.dim)
+    q_unit = _descale(q_descale, sequence, head, first_row)
+
+    diagonal = first_row + (len_k - len_q)  # the key that the first row lines up with
+    start, inner_start, inner_end, end = _key_ranges(diagonal, len_k, left, right, variant)
+    inner = inner_end - inner_start
+    to_logit = softcap if variant.softcap else scale
+    acc = tl.zeros([variant.rows, variant.width_v], tl.float32)
+    top = tl.full([variant.rows], -INF, tl.float32)
+    total = tl.zeros([variant.rows], tl.float32)
+    for masked in tl.static_range(2):
+        # The masked steps lie on both sides of the inner ones, and jump over them.
+        for step in steps(
+            start if masked else inner_start, end - inner if masked else inner_end, variant.keys
+        ):
+            first_key = tl.where(step < inner_start, step, step + inner) if masked else step
+            key = first_key + tl.arange(0, variant.keys)
+            present = key < len_k
+            if variant.left:  # a cache may have freed what lies left of the window
+                present &= key >= diagonal - left
+            k_rows, v_rows = _locate(
+                k, v, sequence, head // group, first_k, key, present, pages, page_size
+            )
+            scores = _scores(q_lead, q_rest, k_rows, present if masked else None, variant)
+            if k_descale is not None:
+                scores *= q_unit * _descale(k_descale, sequence, head // group, first_key)
+            if variant.softcap:
+                scores = _tanh(scores * (scale / softcap))
+            if masked:
+                scores = _mask(scores, key, present, diagonal, left, right, variant)
+            values = load_rows(
+                v_rows, present if masked else None, 0, variant.width_v, variant.dim_v
+            )
+            acc, top, total = _accumulate(
+                acc, top, total, scores, to_logit * LOG2_E, convert(values, q_lead.dtype),
+                _descale(v_descale, sequence, head // group, first_key), variant,
+            )  # fmt: skip
+
+    acc *= (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    if not variant.fp8:
+        acc *= _descale(v_descale, sequence, head // group, 0)
+    channel = tl.arange(0, variant.width_v)[None, :]
+    tl.store(
+        head_of(out, sequence, head) + token[:, None] * out.token + channel,
+        convert(acc, out.base.dtype.element_ty),
+        (row < len_q)[:, None] & (channel < variant.dim_v),
+    )
+    if lse is not None:
+        row_lse = top * to_logit + (tl.log2(total) - variant.lift) * LN_2
+        tl.store(head_of(lse, sequence, head) + token, row_lse, row < len_q)
+
+
+@triton.jit
+def _job(xcds: tl.constexpr) -> tl.tensor:
+    """Programs are dealt to the dies in turn. This gives each die, and so each L2, whole heads."""
+    job = tl.program_id(0)
+    if xcds > 1:
+        die, jobs = job % xcds, tl.num_programs(0)
+        job = die * (jobs // xcds) + tl.minimum(die, jobs % xcds) + job // xcds
+    return job
+
+
+@triton.jit
+def _key_ranges(
+    diagonal: tl.tensor, len_k: tl.tensor, left: tl.tensor, right: tl.tensor, variant: tl.constexpr
+) -> tl.tuple:
+    """The keys that some row sees, and within them the whole steps that every row sees."""
+    start, inner_start, inner_end, end = 0, 0, len_k, len_k
+    if variant.right:
+        end = tl.maximum(tl.minimum(diagonal + variant.rows + right, len_k), 0)
+        inner_end = tl.maximum(tl.minimum(diagonal + 1 + right, len_k), 0)
+    inner_end = inner_end // variant.keys * variant.keys
+    if variant.left:
+        start = tl.maximum(diagonal - left, 0) // variant.keys * variant.keys
+        inner_start = tl.maximum(diagonal + variant.rows - 1 - left, 0)
+        inner_start = tl.cdiv(inner_start, variant.keys) * variant.keys
+        inner_end = tl.maximum(inner_end, inner_start)
+    return start, inner_start, inner_end, end
+
+
+@triton.jit
+def _locate(
+    k: Rows, v: Rows, sequence: tl.tensor, head: tl.tensor, first: tl.tensor, key: tl.tensor,
+    present: tl.tensor, pages: Table, page_size: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Where each key's row begins, in K and in V."""
+    if pages is None:
+        page, slot = sequence, first + key
+    else:
+        entry = pages.base + sequence.to(tl.int64) * pages.batch + key // page_size
+        page, slot = tl.load(entry, present, 0), key % page_size
+    slot = slot.to(tl.int64)
+    return head_of(k, page, head) + slot * k.token, head_of(v, page, head) + slot * v.token
+
+
+@triton.jit
+def _descale(table: Table, sequence: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    unit = 1.0
+    if table is not None:
+        unit = tl.load(head_of(table, sequence, head) + token // _DESCALE_BLOCK * table.entry)
+    return unit
+
+
+@triton.jit
+def _scores(
+    q_lead: tl.tensor,
+    q_rest: tl.tensor,
+    k_rows: tl.tensor,
+    present: tl.tensor,
+    variant: tl.constexpr,
+) -> tl.tensor:
+    keys = load_rows(k_rows, present, 0, variant.lead, variant.dim)
+    scores = dot(q_lead, tl.trans(convert(keys, q_lead.dtype)))
+    if variant.rest:
+        keys = load_rows(k_rows, present, variant.lead, variant.rest, variant.dim)
+        scores = dot(q_rest, tl.trans(convert(keys, q_rest.dtype)), scores)
+    return scores
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The series takes over near 0, where the closed form cancels."""
+    square = x * x
+    series = x * tl.fma(square, tl.fma(square, 2 / 15, -1 / 3), 1.0)
+    return tl.where(square < 0.01, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def _mask(
+    scores: tl.tensor, key: tl.tensor, present: tl.tensor, diagonal: tl.tensor,
+    left: tl.tensor, right: tl.tensor, variant: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    ahead = key[None, :] - (diagonal + tl.arange(0, variant.rows))[:, None]
+    seen = present[None, :]
+    if variant.left:
+        seen &= ahead >= -left
+    if variant.right:
+        seen &= ahead <= right
+    return tl.where(seen, scores, -INF)
+
+
+@triton.jit
+def _accumulate(
+    acc: tl.tensor, top: tl.tensor, total: tl.tensor, scores: tl.tensor, to_log2: tl.tensor,
+    values: tl.tensor, v_unit: tl.tensor, variant: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One step of the online softmax. `top` is each row's largest score so far."""
+    step_top = tl.max(scores, 1)
+    new_top = tl.maximum(top, step_top)
+    origin = tl.where(new_top == -INF, 0.0, new_top)
+    decay = tl.exp2((top - origin) * to_log2)
+    if variant.fp8:
+        # FP8 spans too little to share one origin, so each step has its own and is weighted in
+        # fp32. That also keeps long sums out of Hopper's narrow FP8 accumulator.
+        weight = tl.exp2((step_top - origin) * to_log2)
+        origin = tl.where(step_top == -INF, 0.0, step_top)
+    p = tl.exp2(tl.fma(scores - origin[:, None], to_log2, variant.lift))
+    rounded = convert(p, values.dtype)
+    if variant.fp8:
+        acc = tl.fma(dot(rounded, values), (weight * v_unit)[:, None], acc * decay[:, None])
+        step_total = tl.sum(convert(rounded, tl.float32), 1) * weight
+    else:
+        acc = dot(rounded, values, acc * decay[:, None])
+        step_total = tl.sum(p, 1)
+    return acc, new_top, tl.fma(total, decay, step_total)
