@@ -20,6 +20,7 @@ KERNEL_FLAGS = (
     *("-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-fno-slp-vectorize"),
     *("-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"),
     *("-mllvm", "-amdgpu-mfma-vgpr-form"),
+    *("-mllvm", "-structurizecfg-skip-uniform-regions"),
 )
 
 

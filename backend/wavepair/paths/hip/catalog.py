@@ -1,0 +1,53 @@
+"""The compiled kernels that `configs/hip.toml` lists, and which of them fits a call."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from wavepair import config
+from wavepair.call import Call
+
+_CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    arch: str
+    code_object: str
+    dtypes: list[str]
+    head_dims: list[int]
+    features: list[str]
+    threads: int
+    tile_rows: int
+    block_keys: int
+    tile_cost: float
+    merge_cost: float
+    partial_cost: float
+
+    @property
+    def path(self) -> Path:
+        return _CODE_OBJECTS / f"{self.code_object}.hsaco"
+
+    def why_not(self, call: Call) -> str | None:
+        dtype = str(call.dtype).removeprefix("torch.")
+        if dtype not in self.dtypes:
+            return f"no {self.arch} kernel for {dtype}"
+        if [call.head_dim, call.head_dim_v] != self.head_dims:
+            return f"no {self.arch} kernel for head dims {call.head_dim}/{call.head_dim_v}"
+        return call.lacks(*self.features)
+
+
+@cache
+def kernels() -> list[Kernel]:
+    return [Kernel(**entry) for entry in config.table("hip")["kernel"]]
+
+
+def find(call: Call) -> Kernel | str:
+    """The kernel for a call, or the first candidate's reason to decline."""
+    reasons = []
+    for kernel in kernels():
+        if kernel.arch == call.chip.arch:
+            if (reason := kernel.why_not(call)) is None:
+                return kernel
+            reasons.append(reason)
+    return reasons[0] if reasons else f"no kernel for {call.chip.arch}"

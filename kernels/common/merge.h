@@ -1,0 +1,49 @@
+// Joins the parts of split tiles, in fp32 and in a fixed order.
+#pragma once
+
+#include "common/results.h"
+#include "common/rounding.h"
+
+namespace wavepair {
+
+constexpr int kMergeThreads = 256;
+constexpr int kMergeThreadsPerRow = kValueChannels / 8;
+constexpr int kMergeRows = kMergeThreads / kMergeThreadsPerRow;
+
+// The grid has kRows / kMergeRows workgroups for each split tile.
+template <int kRows, Rounding kRounding>
+DEVICE void merge(const Arguments& args) {
+  static_assert(kRows % kMergeRows == 0);
+  const Schedule& schedule = args.schedule;
+  const u32 split_tile = workgroup_id() / (kRows / kMergeRows);
+  const int first_row = workgroup_id() % (kRows / kMergeRows) * kMergeRows;
+  const int row = first_row + thread_id() / kMergeThreadsPerRow;
+  const int chunk = thread_id() % kMergeThreadsPerRow;
+  const Tile tile = locate_tile<kRows>(args, schedule.whole_tiles + split_tile);
+  if (row >= tile.queries) return;
+
+  RowTotals all{kLowestFloat, 0, 0};
+  f32x4 values[2] = {};
+#pragma unroll 4
+  for (u32 part = 0; part < schedule.parts.value; ++part) {
+    const auto partial = Partial<kRows>::at(args, slot_of(schedule, split_tile, part));
+    const auto one = bits_as<RowTotals>(f32x4(partial->totals[row]));
+    const float reference = fmax(all.reference, one.reference);
+    const float old_weight = exp2((all.reference - reference) * args.scale_log2);
+    const float weight = exp2((one.reference - reference) * args.scale_log2);
+    all = {reference, all.sum * old_weight + one.sum * weight,
+           all.exact_sum * old_weight + one.exact_sum * weight};
+    UNROLL for (int i = 0; i < 2; ++i) {
+      values[i] = values[i] * old_weight + partial->weighted_values[row][2 * chunk + i] * weight;
+    }
+  }
+
+  float channels[8];
+  UNROLL for (int i = 0; i < 8; ++i) channels[i] = values[i / 4][i % 4] * all.normalizer();
+  rows_of(args.out, tile, first_row, kMergeRows)
+      .store16((row - first_row) * args.out.row_stride + 16 * chunk,
+               pack_bf16<kRounding>(channels));
+  if (args.lse && chunk == 0) store_lse(args, tile, row, all);
+}
+
+}  // namespace wavepair

@@ -1,0 +1,77 @@
+// Which tile of queries, and which part of its keys, a workgroup takes.
+//
+// The hardware deals workgroups to the XCDs in turn, and each XCD has its own L2. Tiles are
+// numbered section by section; a section is some heads, with their last (under a causal mask,
+// longest) tiles first.
+//
+//   Equal tiles    A section is one head, and each XCD takes a run of consecutive tiles.
+//   Unequal tiles  A section has heads for every XCD, and workgroups take tiles in order, so all
+//                  XCDs get the same mix of lengths and end on short tiles.
+//
+// Either way a head's keys are read through one L2.
+#pragma once
+
+#include "common/arguments.h"
+
+namespace wavepair {
+
+// Renumbers 0..count-1 so that the numbers that are dealt to one XCD become consecutive.
+DEVICE u32 gather_by_xcd(u32 dealt, u32 count, const Divisor& xcds) {
+  const u32 xcd = xcds.remainder(dealt);
+  return xcd * xcds.divide(count) + min(xcd, xcds.remainder(count)) + xcds.divide(dealt);
+}
+
+struct Job {
+  u32 tile;
+  bool is_split;
+  u32 part;
+  u32 slot;  // in the workspace, if split
+};
+
+DEVICE u32 slot_of(const Schedule& schedule, u32 split_tile, u32 part) {
+  return part * schedule.split_tiles.value + split_tile;
+}
+
+DEVICE Job job_of(const Schedule& schedule, u32 workgroup) {
+  const u32 whole = schedule.whole_tiles;
+  if (workgroup < whole) {
+    const u32 tile =
+        schedule.equal_tiles ? gather_by_xcd(workgroup, whole, schedule.xcds) : workgroup;
+    return {tile, false, 0, 0};
+  }
+  const Divisor& split = schedule.split_tiles;
+  const u32 slot =
+      gather_by_xcd(workgroup - whole, split.value * schedule.parts.value, schedule.xcds);
+  return {whole + split.remainder(slot), true, split.divide(slot), slot};
+}
+
+struct TilePlace {
+  u32 batch;
+  u32 head;
+  u32 index;  // among that head's tiles
+};
+
+DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
+  const Schedule& schedule = args.schedule;
+  const Divisor& heads = schedule.section_heads;
+  const u32 in_section = schedule.section_tiles.remainder(tile);
+  const u32 head = schedule.section_tiles.divide(tile) * heads.value +
+                   gather_by_xcd(heads.remainder(in_section), heads.value, schedule.xcds);
+  return {args.heads.divide(head), args.heads.remainder(head),
+          schedule.tiles_per_head - 1 - heads.divide(in_section)};
+}
+
+// Blocks of keys, first <= block < end. Never empty: a block of masked keys does no harm.
+struct BlockRange {
+  int first;
+  int end;
+};
+
+DEVICE BlockRange blocks_of(const Schedule& schedule, const Job& job, int blocks) {
+  const int share =
+      job.is_split ? schedule.parts.divide(blocks + schedule.parts.value - 1) : blocks;
+  const int first = job.part * share;
+  return {first, max(first + 1, min(first + share, blocks))};
+}
+
+}  // namespace wavepair

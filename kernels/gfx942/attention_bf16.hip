@@ -1,0 +1,122 @@
+// bf16 attention for gfx942 (MI300X), head dim 128.
+//
+// A workgroup takes 384 queries: 8 waves of 48. Waves w and w + 4 share a SIMD and run one phase
+// apart, so one multiplies while the other does softmax. Every | is a barrier:
+//
+//   waves 0-3   | QK 0 | softmax 0 | PV 0, QK 1 | softmax 1  | PV 1, QK 2 | ...
+//               |      | stage K 1 |            | stage K 2  |            |
+//   waves 4-7   |      | QK 0      | softmax 0  | PV 0, QK 1 | softmax 1  | ...
+//               |      |           | stage V 1  |            | stage V 2  |
+//
+// A block is staged into the buffer that both groups finished reading a barrier earlier.
+
+#include "common/mask.h"
+#include "common/merge.h"
+#include "gfx942/epilogue.h"
+#include "gfx942/products.h"
+#include "gfx942/softmax.h"
+
+namespace wavepair {
+
+DEVICE void load_queries(const Arguments& args, const Tile& tile, int first_row, const Lane& lane,
+                         Queries& q) {
+  const Window rows = rows_of(args.q, tile, first_row, kWaveRows);
+  UNROLL for (int i = 0; i < kLaneChunks; ++i) {
+    UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
+      q[slab][i] = rows.load16(lane.chunk_offset(slab, i, args.q.row_stride));
+    }
+  }
+}
+
+DEVICE void hide_unseen_keys(const Mask& mask, int first_row, int block, Scores& s) {
+  const int first_key = block * kBlockKeys;
+  if (__builtin_expect(first_key + kBlockKeys <= mask.keys_seen_by(first_row), true)) return;
+  const Lane lane;
+  int seen[kQuerySlabs];
+  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
+    seen[slab] =
+        mask.keys_seen_by(first_row + kSlab * slab + lane.query) - first_key - 4 * lane.quarter;
+  }
+  for_each_score(s, [&](float x, int slab, int key) { return key < seen[slab] ? x : -kInfinity; });
+}
+
+template <Rounding kRounding, class Rows>
+DEVICE void attend(const Arguments& args) {
+  const Job job = job_of(args.schedule, workgroup_id());
+  const Tile tile = locate_tile<kTileRows>(args, job.tile);
+  if (tile.queries <= 0) return;
+
+  const u32 wave = wave_id();
+  const bool trails = wave >= kGroupWaves;
+  const int first_row = wave * kWaveRows;
+  const Mask mask(tile, args.causal);
+  const BlockRange blocks =
+      blocks_of(args.schedule, job, mask.blocks_seen_by<kBlockKeys>(tile.queries - 1));
+  const int wave_blocks =
+      first_row < tile.queries ? mask.blocks_seen_by<kBlockKeys>(first_row + kWaveRows - 1) : 0;
+  const int wave_end = clamp(wave_blocks, blocks.first + 1, blocks.end);
+
+  const Lane lane;
+  Stager<Rows> stager(args, tile, blocks, wave, lane);
+  Products products(lane);
+  Softmax<kRounding> softmax(args.scale_log2, args.lse);
+  Queries q;
+  Probabilities p;
+  Outputs o = {};
+
+  stager.fetch();
+  load_queries(args, tile, first_row, lane, q);
+  if (trails) barrier();
+  stager.commit();
+  barrier();
+  products.read_first_keys();
+  set_priority<1>();
+
+  int block = blocks.first;
+  do {
+    Scores s;
+    if (block != blocks.first) products.weigh_values</*kKeysFollow=*/true>(p, o);
+    products.score_keys(q, s);
+    barrier();
+
+    set_priority<0>();
+    stager.fetch();
+    hide_unseen_keys(mask, first_row, block, s);
+    softmax.step(s, p, o);
+    stager.commit();
+    products.read_first_values();
+    set_priority<1>();
+    barrier();
+  } while (++block < wave_end);
+  products.weigh_values</*kKeysFollow=*/false>(p, o);
+  set_priority<0>();
+
+  // Above the diagonal this wave has nothing to multiply, but others still need its staging.
+  for (; block < blocks.end; ++block) {
+    barrier();
+    stager.fetch();
+    stager.commit();
+    barrier();
+  }
+  if (!trails) barrier();
+
+  const Lane writer;
+  RowTotals totals[kQuerySlabs];
+  softmax.totals(writer, totals);
+  if (job.is_split) {
+    store_partial(args, job.slot, first_row, writer, o, totals);
+  } else {
+    store_finished<kRounding>(args, tile, first_row, writer, o, totals);
+  }
+}
+
+#define KERNELS_FOR(name, rounding)                                                              \
+  KERNEL(kThreads) attention_##name(Arguments args) { attend<rounding, ContiguousRows>(args); }  \
+  KERNEL(kThreads) paged_attention_##name(Arguments args) { attend<rounding, PagedRows>(args); } \
+  KERNEL(kMergeThreads) merge_##name(Arguments args) { merge<kTileRows, rounding>(args); }
+
+KERNELS_FOR(rtne, Rounding::kNearestEven)
+KERNELS_FOR(rtna, Rounding::kNearestAway)
+KERNELS_FOR(rtz, Rounding::kTowardZero)
+
+}  // namespace wavepair

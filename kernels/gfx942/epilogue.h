@@ -1,0 +1,43 @@
+// Writes a wave's rows: finished, or as one part of a split tile.
+#pragma once
+
+#include "common/rounding.h"
+#include "gfx942/geometry.h"
+
+namespace wavepair {
+
+template <Rounding kRounding>
+DEVICE void store_finished(const Arguments& args, const Tile& tile, int first_row, const Lane& lane,
+                           const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
+  const Window out = rows_of(args.out, tile, first_row, kWaveRows);
+  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
+    const float normalizer = totals[slab].normalizer();
+    UNROLL for (int i = 0; i < kLaneChunks; ++i) {
+      float chunk[8];
+      UNROLL for (int c = 0; c < 8; ++c) chunk[c] = o[slab][c][i] * normalizer;
+      out.store16(lane.chunk_offset(slab, i, args.out.row_stride), pack_bf16<kRounding>(chunk));
+      keep_order();  // each store leaves while the next chunk is rounded
+    }
+  }
+  if (!args.lse || lane.quarter != 0) return;
+  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
+    store_lse(args, tile, first_row + kSlab * slab + lane.query, totals[slab]);
+  }
+}
+
+DEVICE void store_partial(const Arguments& args, u32 slot, int first_row, const Lane& lane,
+                          const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
+  const auto partial = Partial<kTileRows>::at(args, slot);
+  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
+    const int row = first_row + kSlab * slab + lane.query;
+    UNROLL for (int i = 0; i < kLaneChunks; ++i) {
+      UNROLL for (int c = 0; c < 8; c += 4) {
+        partial->weighted_values[row][2 * (4 * i + lane.quarter) + c / 4] =
+            f32x4{o[slab][c][i], o[slab][c + 1][i], o[slab][c + 2][i], o[slab][c + 3][i]};
+      }
+    }
+    if (lane.quarter == 0) partial->totals[row] = bits_as<f32x4>(totals[slab]);
+  }
+}
+
+}  // namespace wavepair
