@@ -1,14 +1,17 @@
 """The record of what ran in this process."""
 
 import logging
+import os
 import threading
 from collections import Counter
+from multiprocessing.util import Finalize
 
 logger = logging.getLogger("wavepair")
 
 _lock = threading.Lock()
 _calls: Counter[str] = Counter()
 _said: set[str] = set()
+_announced: set[int] = set()  # process ids, since a forked worker inherits this
 
 
 def stats() -> dict[str, int]:
@@ -28,3 +31,24 @@ def say_once(message: str) -> None:
             return
         _said.add(message)
     logger.warning("wavepair: %s", message)
+
+
+def announce(worker: str, duty: str) -> None:
+    """Logs a server worker's start-up line now and its counts at exit, once in a process."""
+    with _lock:
+        if os.getpid() in _announced:
+            return
+        _announced.add(os.getpid())
+    # Servers configure only their own loggers, which would leave these two lines unseen.
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+    logger.info("wavepair: %s %s", worker, duty)
+    # Unlike `atexit`, this also runs in a forked worker.
+    Finalize(None, _report, args=(worker,), exitpriority=0)
+
+
+def _report(worker: str) -> None:
+    counts = " ".join(f"{path}={calls}" for path, calls in sorted(stats().items()))
+    logger.info("wavepair: %s calls: %s", worker, counts or "none")

@@ -59,15 +59,22 @@ def run(call: Call, operands: Operands) -> Result:
     return result
 
 
-@cache
-def why_unavailable() -> str | None:
-    """Why this process cannot use AITER's attention functions, or None if it can."""
+def why_absent() -> str | None:
+    """Why AMD's AITER is not installed, if it is not. Imports nothing, so touches no GPU."""
     spec = find_spec("aiter")
     if spec is None:
         return "AITER is not installed"
     folders = spec.submodule_search_locations or []
     if not any(Path(folder, "ops", "mha.py").is_file() for folder in folders):
         return "the installed `aiter` is an unrelated package of the same name"
+    return None
+
+
+@cache
+def why_unavailable() -> str | None:
+    """Why this process cannot use AITER's attention functions, or None if it can."""
+    if reason := why_absent():
+        return reason
     try:
         mha = _mha()
     except Exception as error:  # its import builds extensions, and fails in many ways

@@ -1,0 +1,69 @@
+"""Decides whether an LLM server's prefill is ours, and runs it if so.
+
+The server's own backend is the fallback. It knows its cache layouts and its models' quirks, so
+it keeps every call that would not reach one of our kernels.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import wavepair
+from wavepair import settings
+from wavepair.plugins import hosting
+
+
+def left_to_framework(extras: Mapping[str, Any]) -> bool:
+    """Whether the framework asks for any of `extras`, which only its own kernel honours.
+
+    Plugins pass every argument that they do not know, so that a new one is never dropped.
+    """
+    asked = [name for name, value in extras.items() if isinstance(value, Tensor) or value]
+    if asked:
+        hosting.leave_to_framework(f"no support for {', '.join(asked)}")
+    return bool(asked)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """The result of `flash_attn_varlen_func`, or None if the framework should serve the call."""
+    if reason := _why_not_ours(q, k, v, options):
+        hosting.leave_to_framework(reason)
+        return None
+    return wavepair.flash_attn_varlen_func(q, k, v, **options)
+
+
+def split(options: Mapping[str, Any], *known: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options named in `known`, and the others."""
+    others = dict(options)
+    return {name: others.pop(name) for name in known if name in others}, others
+
+
+def in_place_of_aiter(kernel: Callable[..., Any], precision: str, *rest: Any, **named: Any) -> Any:
+    """Stands where `aiter.flash_attn_varlen_func` stood, and falls back to that `kernel`."""
+    leading = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    given = dict(zip(leading[: len(rest)], rest, strict=True)) | named
+    shared, extras = split(given, *leading, "softmax_scale", "causal", "return_lse", "out")
+    result = None if left_to_framework(extras) else attend(precision=precision, **shared)
+    return kernel(*rest, **named) if result is None else result
+
+
+def starts_of(lengths: Tensor) -> Tensor:
+    """`cu_seqlens` for these lengths."""
+    return pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def _why_not_ours(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
+    if forced := settings.forced_path():
+        return "WAVEPAIR_PATH=aiter" if forced == "aiter" else None
+    try:
+        choice = wavepair.explain(q, k, v, **options)
+    except TypeError as error:  # a cache type that only the framework can read, such as e5m2
+        return str(error)
+    beats_framework = choice.precision == "fp8" or not hosting.has_aiter()
+    if choice.path == "hip" or (choice.path == "triton" and beats_framework):
+        return None
+    reasons = (f"{path}: {why}" for path, why in choice.declined.items() if path != "aiter")
+    return "; ".join(reasons) or f"the routing table prefers {choice.path}"

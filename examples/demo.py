@@ -1,0 +1,101 @@
+"""Runs a Wan transformer and real activations through wavepair's diffusers plugin.
+
+Uses the GPU if there is one, and otherwise runs the MI300X binary in the simulator.
+Run it from the repository's root: `python -m examples.demo`.
+"""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch import Tensor
+
+import wavepair
+from examples import activations, small_wan
+from wavepair.plugins.diffusers import enable
+
+# We fail if our error exceeds that of PyTorch's own bf16 attention by more than this factor.
+TOLERANCE = 2
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if torch.cuda.is_available() and not os.environ.get("WAVEPAIR_SIMULATE"):
+        device = "cuda"
+        print(f"Running on {torch.cuda.get_device_name()}.")
+    else:
+        device = "cpu"
+        arch = os.environ["WAVEPAIR_SIMULATE"] = os.environ.get("WAVEPAIR_SIMULATE") or "gfx942"
+        print(f"Running the {arch} machine code in the simulator, on the CPU.")
+    captured = real_activations(arguments)
+
+    print("Errors are relative L2 against float64; `torch` is PyTorch's own attention in bf16.\n")
+    print(f"{'':48}{'served by':12}{'error':>10}{'torch':>10}")
+    passed = [report("Wan transformer, 2 blocks, random weights", partial(run_wan, device))]
+    for layer, heads in captured.items():
+        heads = heads.first(arguments.tokens).padded().ungrouped()
+        label = f"SmolLM2 layer {layer}, 3 heads, {arguments.tokens} tokens"
+        passed.append(report(label, partial(run_attention, heads, device)))
+    if not all(passed):
+        sys.exit(f"\nFAILED: an error is more than {TOLERANCE} times PyTorch's.")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default=activations.MODEL, help="SmolLM2's Hub name or folder")
+    source.add_argument("--activations", type=Path, help="load these instead of running SmolLM2")
+    parser.add_argument("--save-activations", type=Path, help="a file for --activations")
+    parser.add_argument("--tokens", type=int, default=512, help="up to 2048 (default: 512)")
+    arguments = parser.parse_args()
+    if not 1 <= arguments.tokens <= 2048:
+        parser.error("--tokens must be from 1 to 2048")
+    return arguments
+
+
+def real_activations(arguments: argparse.Namespace) -> dict[int, activations.Activations]:
+    try:
+        if arguments.activations:
+            return activations.load(arguments.activations)
+        captured = activations.capture(arguments.tokens, (2, 12, 27), arguments.model)
+    except OSError as error:
+        sys.exit(f"{error}\nOffline, give --model a folder or --activations a saved file.")
+    if arguments.save_activations:
+        activations.save(captured, arguments.save_activations)
+    return captured
+
+
+def run_wan(device: str, dtype: torch.dtype, backend: str) -> Tensor:
+    model = small_wan.transformer().bfloat16()  # every run gets the same rounded values
+    if backend == "wavepair":
+        enable(model)
+    inputs = {name: x.bfloat16().to(device, dtype) for name, x in small_wan.inputs().items()}
+    return torch.nn.Module.to(model, device, dtype)(**inputs).sample
+
+
+def run_attention(
+    heads: activations.Activations, device: str, dtype: torch.dtype, backend: str
+) -> Tensor:
+    q, k, v = (x.to(device, dtype) for x in heads[:3])
+    return dispatch_attention_fn(q, k, v, scale=heads.scale, backend=backend)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def report(label: str, run: Callable[[torch.dtype, str], Tensor]) -> bool:
+    before = Counter(wavepair.stats())
+    results = run(torch.bfloat16, "wavepair"), run(torch.bfloat16, "native")
+    paths = " ".join(f"{path} x{n}" for path, n in (Counter(wavepair.stats()) - before).items())
+    exact = run(torch.float64, "native")
+    ours, stock = (((x - exact).norm() / exact.norm()).item() for x in results)
+    print(f"{label:48}{paths:12}{ours:10.2e}{stock:10.2e}", flush=True)
+    return ours <= TOLERANCE * stock
+
+
+if __name__ == "__main__":
+    main()
