@@ -1,0 +1,1 @@
+"""The `wavepair` command. docs/command-line.md is its manual."""
