@@ -37,10 +37,18 @@ def find(relative_path: str) -> Path | None:
     return path if path.exists() else None
 
 
-def v3_path(arch: str, dtype: str = "bf16", rounding: str = "rtne", causal: bool = False) -> str:
-    folder = "gfx942/fmha_v3_fwd/MI300" if arch == "gfx942" else "gfx950/fmha_v3_fwd"
+def v3_path(
+    arch: str,
+    dtype: str = "bf16",
+    rounding: str = "rtne",
+    causal: bool = False,
+    varlen: bool = False,
+    part: str = "MI300",
+) -> str:
+    """gfx942 has a second set of binaries, for the part "MI308"."""
+    folder = f"gfx942/fmha_v3_fwd/{part}" if arch == "gfx942" else "gfx950/fmha_v3_fwd"
     mode = f"_{rounding}" if (arch, dtype) == ("gfx942", "bf16") else ""
-    return f"{folder}/fwd_hd128_{dtype}{'_causal' if causal else ''}{mode}.co"
+    return f"{folder}/fwd_hd128_{dtype}{'_causal' * causal}{mode}{'_group' * varlen}.co"
 
 
 @cache
@@ -83,17 +91,27 @@ def v3_launch(
     causal: bool = False,
     descales: tuple[Tensor, ...] = (),
     write_lse: bool = True,
+    cu_seqlens: tuple[Tensor, ...] = (),
+    part: str = "MI300",
+    poison_outputs: bool = True,
 ) -> Launch:
-    """The launch that AITER's host code makes for [B, S, H, 128], with per-tensor descales."""
+    """The launch that AITER's host code makes for [B, S, H, 128], with per-tensor descales.
+
+    With `cu_seqlens`, of the queries and of the keys, B is 1 and the sequences lie end to end.
+    """
     batch, len_q, heads, dim = q.shape
-    out = torch.full(q.shape, torch.nan, dtype=torch.bfloat16)
-    lse = torch.full((batch, heads, len_q), torch.nan)
+    out, lse = torch.empty(q.shape, dtype=torch.bfloat16), torch.empty(batch, heads, len_q)
+    if poison_outputs:
+        out.fill_(torch.nan)
+        lse.fill_(torch.nan)
+    starts = [x.data_ptr() for x in cu_seqlens] or [0, 0]
+    longest = int(cu_seqlens[0].diff().max()) if cu_seqlens else len_q
 
     def strides(x: Tensor) -> list[int]:
         return [x.stride(axis) * x.element_size() for axis in (1, 2, 0)]
 
     q_token, *q_outer = strides(q)
-    paired_in_order = causal and (heads % 8 != 0 or len_q > 16384)
+    paired_in_order = causal and (heads % 8 != 0 or longest > 16384)
     slots = [
         *(x.data_ptr() for x in (out, q, k, v, lse)),
         dim**-0.5 if scale is None else float(scale),
@@ -101,18 +119,17 @@ def v3_launch(
         *(heads // k.shape[2], *strides(k)),
         *(3 if paired_in_order else 5, int(write_lse)),
         *(k.shape[1], dim, dim, heads, *strides(v), *strides(out)),
-        *(0, 0, 4 * len_q, 0, 0),  # the varlen pointers, around the LSE's head stride
+        *(*starts, 4 * len_q, *starts),  # the LSE's head stride; then starts with padding
         *(x.data_ptr() for x in descales),
     ]
     arguments = b"".join(struct.pack("<f12x" if isinstance(x, float) else "<Q8x", x) for x in slots)
-    tiles = -(-len_q // QUERIES_PER_WORKGROUP)
-    grid = (
-        -(-tiles // 2) if causal else tiles,
-        heads,
-        batch,
-    )  # causal pairs a tile with its mirror
-    binary = kernel(v3_path(arch, "fp8" if descales else "bf16", rounding, causal))
-    return Launch(binary, arguments.ljust(41 * 16, b"\0"), grid, (q, k, v, *descales), out, lse)
+    tiles = -(-longest // QUERIES_PER_WORKGROUP)
+    jobs = -(-tiles // 2) if causal else tiles  # causal pairs a tile with its mirror
+    grid = (heads, len(cu_seqlens[0]) - 1, jobs) if cu_seqlens else (jobs, heads, batch)
+    dtype = "fp8" if descales else "bf16"
+    binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part))
+    inputs = (q, k, v, *descales, *cu_seqlens)
+    return Launch(binary, arguments.ljust(41 * 16, b"\0"), grid, inputs, out, lse)
 
 
 @cache

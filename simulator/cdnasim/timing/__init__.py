@@ -1,0 +1,27 @@
+"""Times one compute unit over a kernel's executed instructions. See docs/cycle-model.md."""
+
+from cdnasim.timing.chip import launch_overhead, makespan, resident_workgroups
+from cdnasim.timing.compute_unit import Run, run
+from cdnasim.timing.memory_path import Company
+from cdnasim.timing.operations import Cause
+from cdnasim.timing.parameters import TABLES, Parameters, assumed, parameters
+from cdnasim.timing.profile import Profile, profile
+from cdnasim.timing.trace import Trace, record
+
+__all__ = [
+    "TABLES",
+    "Cause",
+    "Company",
+    "Parameters",
+    "Profile",
+    "Run",
+    "Trace",
+    "assumed",
+    "launch_overhead",
+    "makespan",
+    "parameters",
+    "profile",
+    "record",
+    "resident_workgroups",
+    "run",
+]
