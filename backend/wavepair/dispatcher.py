@@ -27,11 +27,21 @@ def explain(call: Call, forced: str | None) -> Explanation:
     for name in [forced] if forced else routing.order():
         reason = paths.load(name).why_not(call)
         if reason is None:
-            return Explanation(name, call.precision, declined)
+            path = name if forced else _fastest(name, call, declined)
+            return Explanation(path, call.precision, declined)
         declined[name] = reason
     if call.precision == "fp8" and not forced:
         return explain(call._replace(precision="native"), forced)
     return Explanation(None, call.precision, declined)
+
+
+def _fastest(name: str, call: Call, declined: dict[str, str]) -> str:
+    """Follows the yields from a path that accepts the call, adding their reasons to `declined`."""
+    for rule in routing.yields(name, call):
+        if rule.to not in declined and paths.load(rule.to).why_not(call) is None:
+            declined[name] = f"{rule.to} is faster here: {rule.reason}"
+            return _fastest(rule.to, call, declined)
+    return name
 
 
 def dispatch(call: Call, operands: Operands) -> Result:

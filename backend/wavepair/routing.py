@@ -1,7 +1,50 @@
-"""The routing table: which paths are tried for a call, and in what order."""
+"""The routing table: which paths are tried for a call, and where one yields to a faster one."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
 
 from wavepair import config
+from wavepair.call import Call
+from wavepair.paths.torch import sdpa_serves
+
+_BOUNDS = {"min": operator.ge, "max": operator.le, "not": operator.ne}
+
+
+class Yield(NamedTuple):
+    """A rule of `configs/routing.toml`, which documents the fields."""
+
+    path: str
+    to: str
+    reason: str
+    when: Mapping[str, Any]
 
 
 def order() -> list[str]:
     return config.table("routing")["order"]
+
+
+def rules() -> list[Yield]:
+    return [Yield(**rule) for rule in config.table("routing").get("yield", [])]
+
+
+def yields(path: str, call: Call) -> Iterator[Yield]:
+    """The rules under which `path` would rather leave this call to another."""
+    for rule in rules():
+        if rule.path == path and all(_meets(_fact(call, k), want) for k, want in rule.when.items()):
+            yield rule
+
+
+def _fact(call: Call, name: str) -> Any:
+    if name == "sdpa":
+        return sdpa_serves(call)
+    value = getattr(call.chip if hasattr(call.chip, name) else call, name)
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+
+
+def _meets(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, Mapping):
+        return all(_BOUNDS[bound](value, limit) for bound, limit in wanted.items())
+    return value in wanted if isinstance(wanted, list) else value == wanted
