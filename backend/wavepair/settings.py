@@ -1,9 +1,36 @@
-"""The environment variables that steer wavepair. Each is read afresh for every call."""
+"""The environment variables that steer wavepair. None is remembered, so each can change."""
 
 import os
+import re
 from collections.abc import Collection
+from functools import cache
 
-from wavepair import config
+from wavepair import config, spelling
+
+_NAMES = (
+    "WAVEPAIR_KEEP_16BIT",  # read by the plugins
+    "WAVEPAIR_PATH",
+    "WAVEPAIR_SELF_CHECK",
+    "WAVEPAIR_SIMULATE",
+    "WAVEPAIR_TUNING",
+)
+# Kubernetes gives these to every pod beside a service whose name starts with "wavepair".
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
+
+
+@cache
+def check() -> None:
+    """Raises for a misspelt name or value. Once it has passed, it costs nothing."""
+    for name in os.environ:
+        ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
+        if ours and name not in _NAMES:
+            raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
+    for read in (forced_path, simulated_arch, self_check_is_on):
+        read()
+
+
+def given() -> dict[str, str]:
+    return {name: os.environ[name] for name in _NAMES if os.environ.get(name)}
 
 
 def forced_path() -> str | None:
@@ -12,6 +39,21 @@ def forced_path() -> str | None:
 
 def simulated_arch() -> str | None:
     return _choice("WAVEPAIR_SIMULATE", config.table("devices"))
+
+
+def self_check_is_on() -> bool:
+    return _choice("WAVEPAIR_SELF_CHECK", ("on", "off")) != "off"
+
+
+def tuning_file() -> str:
+    """A path, "off", or "" for the default place."""
+    text = os.environ.get("WAVEPAIR_TUNING", "").strip()
+    return "off" if text.lower() == "off" else os.path.expanduser(text)
+
+
+def lean_p() -> bool:
+    """Whether an FP8 kernel that can may form P without an exponential, at slightly more error."""
+    return _choice("WAVEPAIR_FP8_P", ("lean", "exact")) != "exact"
 
 
 def _choice(variable: str, allowed: Collection[str]) -> str | None:
