@@ -5,6 +5,8 @@ from torch import Tensor
 
 def span_bytes(x: Tensor) -> int:
     """From the first byte of a tensor that is not empty to just past its last."""
+    if x.is_contiguous():
+        return x.nbytes
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return (last + 1) * x.element_size()
 
@@ -20,10 +22,8 @@ def may_overlap_itself(x: Tensor) -> bool:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no byte is shared. Slices of one fused buffer are told apart."""
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or 0 in a.shape + b.shape:
-        return False
     gap = b.data_ptr() - a.data_ptr()
-    if gap >= span_bytes(a) or -gap >= span_bytes(b):
+    if abs(gap) >= span_bytes(a if gap > 0 else b) or 0 in (a.numel(), b.numel()):
         return False
     periods = {stride * x.element_size() for x in (a, b) for stride in x.stride() if stride}
     return not any(

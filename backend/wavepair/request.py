@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from wavepair import devices
-from wavepair.call import Call, Operands
+from wavepair.call import TOKEN_LIMIT, Call, Operands
 
 
 class Request(NamedTuple):
@@ -45,7 +45,7 @@ class Request(NamedTuple):
         else:
             batch = self.cu_seqlens_q.shape[0] - 1
             len_q, len_k = self.max_seqlen_q, self.max_seqlen_k
-        left, right = self.window_size
+        left, right = (-1 if side >= TOKEN_LIMIT else side for side in self.window_size)
         return Call(
             chip=devices.chip_of(self.q.device),
             dtype=self.q.dtype,

@@ -4,14 +4,19 @@
 """
 
 import math
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from wavepair.call import FP8_DTYPES, output_dtype
+from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, output_dtype
 from wavepair.request import Request
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, *FP8_DTYPES)
+_INTEGRAL = (int, Integral, torch.SymInt)
+_REAL = (float, int, Real, torch.SymFloat)
+_ROW_LIMIT = 1 << 31  # keeps tile numbers and grids within 32 bits
 
 
 def check(request: Request, out: Tensor | None, *, varlen: bool) -> None:
@@ -19,6 +24,7 @@ def check(request: Request, out: Tensor | None, *, varlen: bool) -> None:
     _check_types(request)
     batch = _check_varlen_shapes(request) if varlen else _check_batched_shapes(request)
     heads, kv_heads = _check_heads(request)
+    _check_sizes(request)
     _check_descales(request, batch, heads, kv_heads)
     if request.alibi_slopes is not None:
         _check_tensor("alibi_slopes", request.alibi_slopes, request.q, torch.float32)
@@ -32,15 +38,36 @@ def _check_options(request: Request, varlen: bool) -> None:
     _check_choice("layout", request.layout, ("bshd",) if varlen else ("bshd", "bhsd"))
     _check_choice("precision", request.precision, ("native", "fp8"))
     _check_choice("rounding", request.rounding, ("rtne", "rtna", "rtz"))
-    if not 0 <= request.dropout_p < 1:
-        raise ValueError(f"dropout_p must be in [0, 1), not {request.dropout_p}")
-    if not 0 <= request.softcap < math.inf:
-        raise ValueError(f"softcap must be finite and not negative, not {request.softcap}")
-    if request.softmax_scale is not None and not -math.inf < request.softmax_scale < math.inf:
-        raise ValueError(f"softmax_scale must be finite, not {request.softmax_scale}")
+    dropout_p, softcap, scale = request.dropout_p, request.softcap, request.softmax_scale
+    if not (isinstance(dropout_p, _REAL) and 0 <= dropout_p < 1):
+        raise ValueError(f"dropout_p must be a number in [0, 1), not {dropout_p!r}")
+    if not (isinstance(softcap, _REAL) and 0 <= softcap < math.inf):
+        raise ValueError(f"softcap must be a finite number, 0 or more, not {softcap!r}")
+    if scale is not None and not (isinstance(scale, _REAL) and -math.inf < scale < math.inf):
+        raise ValueError(f"softmax_scale must be a finite number or None, not {scale!r}")
+    if not isinstance(request.causal, int):
+        raise ValueError(f"causal must be a bool, not {request.causal!r}")
     window = request.window_size
-    if not isinstance(window, (tuple, list)) or len(window) != 2 or min(window) < -1:
-        raise ValueError(f"window_size must be (left, right), each -1 or more, not {window}")
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (is_pair and _is_int(window[0], -1) and _is_int(window[1], -1)):
+        raise ValueError(f"window_size must be two ints, each -1 or more, not {window!r}")
+
+
+def _is_int(x: Any, least: int) -> bool:
+    return isinstance(x, _INTEGRAL) and x >= least
+
+
+def _check_sizes(request: Request) -> None:
+    q, k = request.q.shape, request.k.shape
+    axis = 2 if request.layout == "bhsd" else -3
+    for name, tokens in (
+        ("q", max(q[axis], request.max_seqlen_q)),
+        ("k", max(k[axis], request.max_seqlen_k)),
+    ):
+        if tokens >= TOKEN_LIMIT:
+            raise ValueError(f"{name} has {tokens} tokens; the limit is {TOKEN_LIMIT - 1}")
+    if (rows := request.q.numel() // q[-1]) >= _ROW_LIMIT:
+        raise ValueError(f"q has {rows} rows over all heads; the limit is {_ROW_LIMIT - 1}")
 
 
 def _check_types(request: Request) -> None:
@@ -78,7 +105,7 @@ def _check_varlen_shapes(request: Request) -> int:
         raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(starts_q.shape)}")
     _check_shape("cu_seqlens_k", starts_k, tuple(starts_q.shape))
     for name, x in (("max_seqlen_q", request.max_seqlen_q), ("max_seqlen_k", request.max_seqlen_k)):
-        if not isinstance(x, (int, torch.SymInt)) or x < 0:
+        if not _is_int(x, 0):
             raise ValueError(f"{name} must be an int that is not negative, not {x!r}")
     batch = starts_q.shape[0] - 1
     if table is not None:

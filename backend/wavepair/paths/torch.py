@@ -18,6 +18,10 @@ def why_not(call: Call) -> str | None:
 
 
 def run(call: Call, operands: Operands) -> Result:
+    device_type = operands.q.device.type
+    if torch.is_autocast_enabled(device_type):  # the other paths compute in the inputs' type
+        with torch.autocast(device_type, enabled=False):
+            return run(call, operands)
     if sdpa_serves(call):
         q, k, v = (x.transpose(1, 2) for x in operands[:3])
         grouped = call.kv_heads != call.heads
@@ -53,15 +57,29 @@ def _sequences(call: Call, operands: Operands) -> Iterator[tuple[int | slice, Te
     if operands.cu_seqlens_q is None or operands.cu_seqlens_k is None:
         yield from zip(range(call.batch), k, v, strict=True)
         return
-    q_spans = pairwise(operands.cu_seqlens_q.tolist())
-    k_spans = pairwise(operands.cu_seqlens_k.tolist())
+    q_spans = _spans("cu_seqlens_q", operands.cu_seqlens_q, len(operands.q))
+    k_spans = _spans("cu_seqlens_k", operands.cu_seqlens_k, len(k) if table is None else math.inf)
     for index, (q_span, (start, end)) in enumerate(zip(q_spans, k_spans, strict=True)):
         if table is None:
             yield slice(*q_span), k[start:end], v[start:end]
         else:
-            position = torch.arange(end - start, device=k.device)
-            slots = table[index, position // call.page_size].long(), position % call.page_size
-            yield slice(*q_span), k[slots], v[slots]
+            pages = _pages(table[index], -(-(end - start) // call.page_size), len(k))
+            keys, values = (x[pages].flatten(0, 1)[: end - start] for x in (k, v))
+            yield slice(*q_span), keys, values
+
+
+def _spans(name: str, cu_seqlens: Tensor, rows: float) -> Iterator[tuple[int, int]]:
+    starts = cu_seqlens.tolist()
+    if starts != sorted(starts) or starts[0] < 0 or starts[-1] > rows:
+        raise ValueError(f"{name} must never fall, and must stay within the tensor's rows")
+    return pairwise(starts)
+
+
+def _pages(table_row: Tensor, count: int, pool_pages: int) -> Tensor:
+    pages = table_row[:count].long()
+    if len(pages) < count or ((pages < 0) | (pages >= pool_pages)).any():
+        raise ValueError("block_table does not name a page of the pool for every key")
+    return pages
 
 
 def _widen(x: Tensor, descale: Tensor | None, sequence: int) -> Tensor:

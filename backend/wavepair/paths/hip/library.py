@@ -11,8 +11,8 @@ import torch
 
 from wavepair.paths.hip.plan import Launch
 
-# Result type, then parameter types. A test compares them with HIP's headers.
-PROTOTYPES: dict[str, tuple[Any, ...]] = {
+# Result type, then parameter types, from hip_runtime_api.h.
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "hipGetErrorName": (c_char_p, c_int),
     "hipThreadExchangeStreamCaptureMode": (c_int, POINTER(c_int)),
     "hipModuleLoadData": (c_int, POINTER(c_void_p), c_void_p),
@@ -23,7 +23,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
         *(c_uint, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),  # LDS, stream, arguments, extra
     ),
 }
-CAPTURE_MODE_RELAXED = 2
+_CAPTURE_MODE_RELAXED = 2
 
 
 class HipError(RuntimeError):
@@ -33,7 +33,7 @@ class HipError(RuntimeError):
 class Library:
     def __init__(self, path: str | Path) -> None:
         self._hip = ctypes.CDLL(str(path))
-        for name, (result, *parameters) in PROTOTYPES.items():
+        for name, (result, *parameters) in _PROTOTYPES.items():
             function = getattr(self._hip, name)
             function.restype, function.argtypes = result, parameters
         self._lock = threading.Lock()
@@ -45,13 +45,13 @@ class Library:
         """`device` must be the current one. Returns without waiting for the kernel."""
         key = device, launch.code_object, launch.kernel
         function = self._functions.get(key) or self._load_function(*key)
-        parameters = (c_void_p * 1)(ctypes.cast(launch.arguments, c_void_p))
+        parameters = (c_void_p * 1)(ctypes.cast(c_char_p(launch.arguments), c_void_p))
         sizes = launch.workgroups, 1, 1, launch.threads, 1, 1
         self._call("hipModuleLaunchKernel", function, *sizes, 0, stream, parameters, None)
 
     def _load_function(self, device: int, code_object: Path, name: str) -> c_void_p:
         # A first call may come inside a graph capture, where only the relaxed mode allows loading.
-        function, mode = c_void_p(), c_int(CAPTURE_MODE_RELAXED)
+        function, mode = c_void_p(), c_int(_CAPTURE_MODE_RELAXED)
         self._call("hipThreadExchangeStreamCaptureMode", byref(mode))
         try:
             with self._lock:

@@ -7,14 +7,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from wavepair.call import Call, Operands, Result, empty_lse, empty_output
+from wavepair.call import TOKEN_LIMIT, Call, Operands, Result, empty_lse, empty_output
 from wavepair.paths.hip import arguments, catalog, schedule
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel
 
-# The kernels count rows in signed 32 bits, and reach up to 64 of them with one 32-bit offset.
-MOST_ROWS = 1 << 30
-_MOST_ROW_STRIDE_BYTES = 1 << 25
+_MOST_ROW_STRIDE_BYTES = 1 << 25  # a wave reaches up to 64 rows with one 32-bit offset
 _MOST_THREADS = (1 << 32) - 1  # of a HIP grid
 _LOAD_BYTES = 16
 _FLOAT32 = torch.finfo(torch.float32)
@@ -45,7 +43,7 @@ def why_not(kernel: Kernel, call: Call) -> str | None:
     if not kernel.path.exists():
         return f"{kernel.path.name} is missing; reinstall wavepair to build it"
     tiles = call.batch * call.heads * (call.len_q // kernel.tile_rows + 2)
-    if max(call.len_q, call.len_k) >= MOST_ROWS or tiles * kernel.threads > _MOST_THREADS:
+    if tiles * kernel.threads > _MOST_THREADS:
         return "the problem is too large for one launch"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
@@ -79,7 +77,7 @@ def make(call: Call, operands: Operands) -> tuple[list[Launch], Result]:
         packed.paging = arguments.Paging(
             table.data_ptr(), 4 * table.stride(0), divisor(call.page_size), k.shape[0]
         )
-        packed.k.rows = packed.v.rows = min(table.shape[1] * call.page_size, MOST_ROWS)
+        packed.k.rows = packed.v.rows = min(table.shape[1] * call.page_size, TOKEN_LIMIT)
 
     reads = _present(q, k, v, operands.cu_seqlens_q, operands.cu_seqlens_k, table)
     shared = bytes(packed), reads, _present(out, lse, partials)

@@ -70,7 +70,7 @@ def _best_parts(kernel: Kernel, tail: int, blocks: int, units: int) -> int:
 
 
 def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
-    """The fewest that give each XCD whole KV heads and fill enough rounds; fewer share L2 better."""
+    """The fewest that give each XCD whole KV heads and fill enough rounds, to share L2 best."""
     step = call.chip.xcds * (call.heads // call.kv_heads)
     fewest = _SECTION_ROUNDS * call.chip.compute_units / tiles_per_head
     return next((n for n in range(step, heads, step) if n >= fewest and heads % n == 0), heads)
