@@ -1,0 +1,133 @@
+"""The host's schedule, decoded by the kernels' own code in the simulator."""
+
+import ctypes
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import assembly
+from tests.support.launches import planned
+from tests.support.ragged import starts
+from toolchain.build import KERNELS
+from toolchain.compiler import KERNEL_FLAGS
+from wavepair import devices
+from wavepair.paths.hip import arguments
+
+ROWS, KEYS = 384, 64
+
+_PROBE = """
+#undef KERNEL
+#undef DEVICE
+#include "common/mask.h"
+using namespace wavepair;
+
+KERNEL(64) decode(int (*rows)[6], const Arguments* args) {
+  const u32 workgroup = workgroup_id();
+  const Job job = job_of(args->schedule, workgroup);
+  const Tile tile = locate_tile<384>(*args, job.tile);
+  const int blocks = Mask(tile, args->causal).blocks_seen_by<64>(tile.queries - 1);
+  const BlockRange range = blocks_of(args->schedule, job, blocks);
+  const int row[] = {int(tile.sequence), int(tile.head), tile.first_query, tile.queries,
+                     range.first, min(range.end, max(blocks, range.first))};
+  for (int i = 0; i < 6; ++i) rows[workgroup][i] = row[i];
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def decode():
+    kernel = assembly.from_hip(_PROBE, flags=(*KERNEL_FLAGS, f"-I{KERNELS}"))["decode"]
+
+    def run(launch):
+        """(sequence, head, first query, queries, first block, end block) for each workgroup."""
+        rows = np.zeros((launch.workgroups, 6), np.int32)
+        packed = np.frombuffer(launch.arguments, np.uint8)
+        lengths = [x.numpy() for x in launch.reads[3:]]
+        assembly.run(kernel, rows, packed, *lengths, grid=(launch.workgroups,))
+        return rows.tolist()
+
+    return run
+
+
+def empty(*shape):
+    return torch.empty(*shape, 128, dtype=torch.bfloat16)
+
+
+def assert_covered_once(work, heads, lengths, causal):
+    blocks = defaultdict(list)
+    for sequence, head, first_query, queries, first, end in work:
+        if queries > 0:
+            blocks[sequence, head, first_query, queries] += range(first, end)
+    expected = {}
+    for sequence, (len_q, len_k) in enumerate(lengths):
+        for first_query in range(0, len_q, ROWS):
+            queries = min(ROWS, len_q - first_query)
+            keys = max(0, first_query + queries + len_k - len_q) if causal else len_k
+            for head in range(heads):
+                expected[sequence, head, first_query, queries] = list(range(-(-keys // KEYS)))
+    assert {tile: sorted(seen) for tile, seen in blocks.items()} == expected
+
+
+@pytest.mark.parametrize("units", [304, 256, 228, 152, 80, 38, 32, 20])
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_block_of_every_tile_is_scheduled_once(decode, compute_units, units, causal):
+    compute_units(units)
+    for batch, heads, len_q, len_k in ((2, 16, 4700, 5000), (1, 3, 500, 9000)):
+        k = empty(batch, len_k, heads)
+        launches, _ = planned(empty(batch, len_q, heads), k, k, causal=causal)
+        assert_covered_once(decode(launches[0]), heads, [(len_q, len_k)] * batch, causal)
+
+
+@pytest.mark.parametrize("units", [304, 20])
+def test_packed_sequences_are_scheduled_once(decode, compute_units, units):
+    compute_units(units)
+    q_lengths, k_lengths = [384, 0, 1, 383, 770, 0, 0, 385, 5], [384, 9, 4000, 0, 900, 0, 1, 20, 5]
+    k = empty(sum(k_lengths), 1)
+    launches, _ = planned(
+        *(empty(sum(q_lengths), 3), k, k),
+        cu_seqlens_q=starts(q_lengths),
+        cu_seqlens_k=starts(k_lengths),
+        max_seqlen_q=770,
+        max_seqlen_k=4000,
+        causal=True,
+    )
+    assert_covered_once(decode(launches[0]), 3, list(zip(q_lengths, k_lengths, strict=True)), True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_kv_head_stays_on_one_xcd(decode, causal):
+    k = empty(2, 19 * ROWS, 8)
+    (launch,), _ = planned(empty(2, 19 * ROWS, 32), k, k, causal=causal)
+    xcds = defaultdict(set)
+    for workgroup, (sequence, head, *_) in enumerate(decode(launch)):
+        xcds[sequence, head // 4].add(workgroup % 8)
+    assert {len(used) for used in xcds.values()} == {1}
+
+
+def test_causal_tiles_start_longest_first(decode):
+    q = empty(1, 8192, 32)
+    (launch,), _ = planned(q, q, q, causal=True)
+    ends = [end for *_, end in decode(launch)]
+    assert ends == sorted(ends, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "units", "xcds"),
+    [
+        *(("gfx942", *pair) for pair in ((304, 8), (228, 6), (152, 4), (80, 4), (38, 1), (20, 1))),
+        *(("gfx950", 256, 8), ("gfx950", 32, 1), ("gfx942", 77, 1)),
+    ],
+)
+def test_xcds_follow_from_the_cu_count(arch, units, xcds):
+    assert devices.Chip(arch, units).xcds == xcds
+
+
+def test_division_by_reciprocal_is_exact_below_2_to_the_31():
+    for value in [*range(1, 400), 65535, 65537, 2**30, 2**31 - 1]:
+        divisor = arguments.divisor(value)
+        top = (2**31 - 1) // value * value
+        for n in (0, value - 1, value, top - 1, top, 2**31 - 1):
+            high_word = ctypes.c_uint32(2 * n).value * divisor.multiplier >> 32
+            assert high_word >> divisor.shift == n // value
