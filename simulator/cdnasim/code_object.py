@@ -38,7 +38,7 @@ class CodeObject:
         self.image = _loaded_image(elf)
         symbols = {symbol.name: symbol for symbol in _symbols(elf)}
         text = elf.get_section_by_name(".text")
-        self.text_end = text["sh_addr"] + text["sh_size"]
+        self.text_start, self.text_end = text["sh_addr"], text["sh_addr"] + text["sh_size"]
         self.kernels = {
             entry[".name"]: Kernel(self, entry, symbols[entry[".symbol"]]["st_value"])
             for entry in _metadata(elf)["amdhsa.kernels"]
@@ -66,7 +66,10 @@ class Kernel:
         self.vector_registers: int = 8 * ((rsrc1 & 0x3F) + 1)
         self.first_accumulator: int = 4 * ((rsrc3 & 0x3F) + 1)
         self.flushes_denormals = (rsrc1 >> 16) & 3 == 0
-        self.rounds_to_nearest = (rsrc1 >> 12) & 0xF == 0
+        # Round to nearest; fp32 denormals all kept or all flushed; fp16 denormals kept.
+        self.has_usual_float_mode = (rsrc1 >> 12) & 0xFF in (0xC0, 0xF0)
+        self.clamps_nan_to_zero = bool(rsrc1 >> 21 & 1)  # MODE.DX10_CLAMP
+        self.propagates_signalling_nans = bool(rsrc1 >> 23 & 1)  # MODE.IEEE
         self.saturates_small_floats = bool(rsrc1 >> 26 & 1)  # MODE.FP16_OVFL
         self.user_sgprs: int = (rsrc2 >> 1) & 0x1F
         self.user_sgpr_enables: int = properties & 0x7F

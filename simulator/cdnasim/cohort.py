@@ -31,6 +31,7 @@ class Machine:
     lds: Lds
     waves_per_workgroup: int
     poison: int
+    truncates_bytes: bool
 
 
 class Cohort:

@@ -24,7 +24,9 @@ _USER_REGISTERS = (
 )
 
 
-def argument_segment(kernel: Kernel, given: bytes, grid: Dimensions, block: Dimensions) -> NDArray:
+def argument_segment(
+    kernel: Kernel, given: bytes, grid: Dimensions, block: Dimensions, dynamic_lds_bytes: int
+) -> NDArray:
     """The caller's bytes, followed by the hidden arguments that the HIP runtime would add."""
     declared = kernel.metadata.get(".args", [])
     explicit = [a for a in declared if not a[".value_kind"].startswith("hidden_")]
@@ -32,7 +34,7 @@ def argument_segment(kernel: Kernel, given: bytes, grid: Dimensions, block: Dime
     if len(given) < needed:
         raise ValueError(f"{kernel.name} takes {needed} bytes of arguments, not {len(given)}")
     segment = bytearray(given.ljust(kernel.metadata[".kernarg_segment_size"], b"\0"))
-    hidden = {"hidden_grid_dims": 3}
+    hidden = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": dynamic_lds_bytes}
     for axis, groups, threads in zip("xyz", grid, block, strict=True):
         hidden |= {f"hidden_block_count_{axis}": groups, f"hidden_group_size_{axis}": threads}
     for argument in declared:

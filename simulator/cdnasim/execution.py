@@ -46,6 +46,7 @@ def launch(
     dynamic_lds_bytes: int = 0,
     checks: Check = Check.ALL,
     poison: int = NAN_POISON,
+    truncates_bytes: bool = False,
     workgroups: Sequence[int] | None = None,
     observer: Observer | None = None,
 ) -> Report:
@@ -53,19 +54,25 @@ def launch(
 
     `arguments` are the raw bytes of the kernel's argument segment; pointers in them are host
     addresses inside `buffers`. `grid` counts workgroups and `block` counts threads. `workgroups`
-    picks some of the grid, by flat index with x fastest.
+    picks some of the grid, by flat index with x fastest. With `truncates_bytes`,
+    `v_cvt_pk_u8_f32`, whose rounding is undocumented, rounds down and not to nearest even.
     """
     grid3, block3 = _three_axes("grid", grid), _three_axes("block", block)
+    if dynamic_lds_bytes < 0:
+        raise ValueError(f"dynamic_lds_bytes is negative: {dynamic_lds_bytes}")
     lds_bytes = -(-(kernel.lds_bytes + dynamic_lds_bytes) // 4) * 4
     waves_per_workgroup = _check_resources(kernel, math.prod(block3), lds_bytes)
     own = {
-        "arguments": entry.argument_segment(kernel, arguments, grid3, block3),
+        "arguments": entry.argument_segment(kernel, arguments, grid3, block3, dynamic_lds_bytes),
         "dispatch_packet": entry.dispatch_packet(grid3, block3),
         "image": np.frombuffer(kernel.code.image, np.uint8),
     }
     pointers = {name: array.ctypes.data for name, array in own.items()}
     memory = GlobalMemory([*buffers, *(Buffer.of(array, False) for array in own.values())])
-    chosen = np.arange(math.prod(grid3)) if workgroups is None else np.array(workgroups)
+    count = math.prod(grid3)
+    chosen = np.arange(count) if workgroups is None else np.array(workgroups, np.int64)
+    if ((chosen < 0) | (chosen >= count)).any():
+        raise ValueError(f"workgroups must lie in the grid's {count}, not {workgroups}")
     ids = np.stack(np.unravel_index(chosen, grid3, order="F"), axis=1)
 
     report, step = Report(), _WAVES_PER_BATCH // waves_per_workgroup
@@ -74,8 +81,9 @@ def launch(
             for start in range(0, len(ids), step):
                 some = ids[start : start + step]
                 lds = Lds(len(some), lds_bytes, poison)
+                image = pointers["image"]
                 machine = Machine(
-                    kernel, pointers["image"], memory, lds, waves_per_workgroup, poison
+                    kernel, image, memory, lds, waves_per_workgroup, poison, truncates_bytes
                 )
                 cohort = entry.first_cohort(machine, some, block3, pointers)
                 _Batch(cohort, checks, report, observer, start * waves_per_workgroup).run()
@@ -101,8 +109,8 @@ def _check_resources(kernel: Kernel, threads: int, lds_bytes: int) -> int:
         raise ValueError(f"{waves} waves of {kernel.vector_registers} registers exceed a CU")
     if lds_bytes > _LDS_CAPACITY_BYTES[kernel.arch]:
         raise ValueError(f"{lds_bytes} bytes of LDS exceed what {kernel.arch} has")
-    if not kernel.rounds_to_nearest:
-        raise ValueError(f"{kernel.name} sets a rounding mode that is not simulated")
+    if not kernel.has_usual_float_mode:
+        raise ValueError(f"{kernel.name} sets a rounding or denormal mode that is not simulated")
     return waves
 
 
@@ -162,7 +170,7 @@ class _Batch:
         instruction = None
         try:
             while True:
-                if not 0 <= cohort.pc < kernel.code.text_end:
+                if not kernel.code.text_start <= cohort.pc < kernel.code.text_end:
                     raise OutOfBounds("execution leaves the code object")
                 instruction = kernel.instruction_at(cohort.pc)
                 execute = semantics.of(kernel, instruction)

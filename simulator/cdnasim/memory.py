@@ -84,19 +84,20 @@ class Lds:
 
     def load(self, workgroups: NDArray, addresses: NDArray[np.int64], width: int) -> NDArray:
         """Bytes as [waves, lanes, width]. What idle lanes get is unspecified."""
-        places = self._places(workgroups, np.where(addresses == IDLE, 0, addresses), width)
+        places = self._places(workgroups, addresses, width)
         return _windows(self._bytes, self._bytes.size, width)[places][..., None].view(np.uint8)
 
     def store(self, workgroups: NDArray, addresses: NDArray[np.int64], data: NDArray) -> None:
         width, busy = data.shape[-1], addresses != IDLE
-        places = self._places(workgroups, np.where(busy, addresses, 0), width)
+        places = self._places(workgroups, addresses, width)
         _windows(self._bytes, self._bytes.size, width)[places[busy]] = _as_items(data)[busy]
 
     def _places(self, workgroups: NDArray, addresses: NDArray[np.int64], width: int) -> NDArray:
+        """Idle lanes are sent to the start of their workgroup's LDS."""
         last = int(addresses.max())
-        if last + width > self.size:
+        if last != IDLE and last + width > self.size:
             raise OutOfBounds(f"touches {width} bytes at {last:#x} of {self.size:#x} bytes of LDS")
-        return addresses + workgroups[:, None] * self.size
+        return np.maximum(addresses, 0) + workgroups[:, None] * self.size
 
 
 def _windows(memory: Any, size: int, width: int) -> NDArray:

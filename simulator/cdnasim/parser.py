@@ -15,6 +15,7 @@ _NAMED_REGISTERS = {
     "exec_lo": (EXEC, 1),
     "exec_hi": (EXEC + 1, 1),
 }
+_LDS_APERTURE = 1 << 48  # the flat address of LDS; with no flat accesses, any but null will do
 _OPCODE = re.compile(r"(.+?)(?:_(e32|e64|dpp|sdwa))?")
 _REGISTER = re.compile(r"([vas])(?:(\d+)|\[(\d+):(\d+)\])")
 _NUMBER = re.compile(r"-?(0x[0-9a-f]+|\d+(\.\d+)?)")
@@ -49,6 +50,8 @@ def _operand(text: str, first_accumulator: int) -> Operand:
             inner = _operand(match[match.lastindex or 1], first_accumulator)
             change: dict[str, Any] = {flag: True}
             return replace(inner, **change)
+    if text == "src_shared_base":
+        return Operand(Kind.CONSTANT, text, value=_LDS_APERTURE)
     if text in _NAMED_REGISTERS:
         return Operand(Kind.SCALAR, text, *_NAMED_REGISTERS[text])
     if match := _REGISTER.fullmatch(text):

@@ -1,8 +1,9 @@
 """Dependencies that the hardware does not interlock.
 
 The rules are sections 4.5 and 7.5 of the CDNA3 manual, and 4.5 and 7.6 of CDNA4's. An instruction
-is one wait state, and `s_nop n` is n + 1. Code that is proven on hardware undercuts two of them,
-which `_slack` allows unless the check is strict.
+is one wait state, and `s_nop n` is n % 16 + 1. Code that is proven on hardware undercuts a few of
+them, which `_slack` allows unless the check is strict. The rules for `s_setreg`, `s_movrel`, dot
+products and fp32 or fp64 matrices are left out, as are those instructions.
 """
 
 from collections.abc import Iterator
@@ -46,11 +47,15 @@ def _check(arch: str, strict: bool, history: tuple[Instruction, ...], second: In
                     raise MissingWaitState(
                         f"{cause} needs {needed} wait states after {first}, and has {distance}"
                     )
-        distance += 1 + (int(first.operands[0].value) if first.opcode == "s_nop" else 0)
+        distance += 1 + (int(first.operands[0].value) % 16 if first.opcode == "s_nop" else 0)
 
 
 def _slack(first: Instruction, between: tuple[Instruction, ...], second: Instruction) -> int:
-    """Wait states that AITER's kernels do without."""
+    """Wait states that AITER's kernels or clang's output do without."""
+    if first.writes & M0_MASK and first.unit is Unit.SALU and "lds" in second.modifiers:
+        return 1
+    if first.unit is Unit.VMEM and second.unit in (Unit.VMEM, Unit.LDS):
+        return 1  # a load into a wide store's data
     if "_swap_" in first.opcode and "_swap_" in second.opcode:
         return 1
     branches = any(instruction.opcode.startswith("s_cbranch") for instruction in between)
@@ -70,9 +75,8 @@ def _rules(arch: str, first: Instruction, second: Instruction) -> Iterator[Rule]
         yield from _after_scalar_result(first, second)
     elif first.unit is Unit.VMEM:
         yield from _after_store(first, second)
-    elif first.writes & M0_MASK and second.opcode.startswith("global_load_lds"):
-        # The manuals do not list buffer loads here, and AITER's kernels leave them no gap.
-        yield 1, "a global load to LDS through a new M0"
+    elif first.writes & M0_MASK and second.loads_to_lds:
+        yield 1, "a load to LDS through a new M0"  # the manuals omit buffer loads; LLVM pads them
 
 
 def _after_matrix(arch: str, first: Instruction, second: Instruction) -> Iterator[Rule]:
@@ -119,13 +123,11 @@ def _after_vector_result(first: Instruction, second: Instruction) -> Iterator[Ru
         yield 1, "a vector result read into a scalar register"
     if first.is_transcendental and not second.is_transcendental:
         yield 1, "use of a transcendental result"
-    if first.opcode.startswith("v_dot") and first.opcode != second.opcode:
-        yield 3, "use of a dot product"
 
 
 def _writes_part_of_register(instruction: Instruction) -> bool:
-    if instruction.opcode.startswith("v_pk_"):
-        return False
+    if instruction.opcode.startswith(("v_pk_", "v_fma_mix")):  # their op_sel picks only sources
+        return instruction.opcode == "v_fma_mixhi_f16"
     selects_high_half = instruction.modifiers.get("op_sel", (0,))[-1]
     return bool(selects_high_half) or instruction.modifiers.get("dst_sel", "DWORD") != "DWORD"
 

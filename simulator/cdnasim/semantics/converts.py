@@ -8,13 +8,13 @@ from cdnasim.cohort import Cohort
 from cdnasim.instruction import Instruction
 from cdnasim.semantics import lanewise
 from cdnasim.semantics.lanewise import define
-from cdnasim.semantics.numbers import float_type
+from cdnasim.semantics.numbers import float_type, saturated
 from cdnasim.semantics.registry import opcode
 
 
-def _saturated(x: NDArray, dtype: type[np.integer]) -> NDArray:
-    """Truncates; NaN gives 0."""
-    return np.clip(np.nan_to_num(x.astype(np.float64)), np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _half_toward_zero(x: NDArray) -> NDArray[np.float16]:
+    nearest = x.astype(np.float16)
+    return (nearest.view(np.uint16) - (np.abs(nearest) > np.abs(x))).view(np.float16)
 
 
 def _pair(low: NDArray, high: NDArray, dtype: type) -> NDArray:
@@ -27,8 +27,17 @@ define("v_cvt_f32_u32", "f32 u32", np.asarray)
 define("v_cvt_f32_i32", "f32 i32", np.asarray)
 define("v_cvt_f32_f16", "f32 f16", np.asarray)
 define("v_cvt_f16_f32", "f16 f32", np.asarray)
-define("v_cvt_u32_f32", "u32 f32", lambda x: _saturated(x, np.uint32))
-define("v_cvt_i32_f32", "i32 f32", lambda x: _saturated(x, np.int32))
+define("v_cvt_u32_f32", "u32 f32", lambda x: saturated(x, np.uint32))
+define("v_cvt_i32_f32", "i32 f32", lambda x: saturated(x, np.int32))
+define("v_cvt_f16_u16", "f16 u16", np.asarray)
+define("v_cvt_f16_i16", "f16 i16", np.asarray)
+define("v_cvt_u16_f16", "u16 f16", lambda x: saturated(x, np.uint16))
+define("v_cvt_i16_f16", "i16 f16", lambda x: saturated(x, np.int16))
+define(
+    "v_cvt_pkrtz_f16_f32",
+    "b32 f32 f32",
+    lambda a, b: _pair(_half_toward_zero(a), _half_toward_zero(b), np.float16),
+)
 define("v_cvt_pk_bf16_f32", "b32 f32 f32", lambda a, b: _pair(a, b, ml_dtypes.bfloat16))
 define("v_cvt_pk_f16_f32", "b32 f32 f32", lambda a, b: _pair(a, b, np.float16))
 define("v_pack_b32_f16", "b32 f16 f16", lambda a, b: _pair(a, b, np.float16))
@@ -38,15 +47,18 @@ for _byte in range(4):
 
 @opcode("v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32", modifiers=["op_sel"])
 def _pack_eight_bit_floats(cohort: Cohort, instruction: Instruction) -> None:
-    kernel, destination = cohort.machine.kernel, instruction.operands[0]
-    dtype = float_type(kernel.arch, instruction.opcode.split("_")[3])
     values = lanewise.read_sources(cohort, instruction, [np.float32] * 2)
+    write_eight_bit_floats(cohort, instruction, values)
+
+
+def write_eight_bit_floats(cohort: Cohort, instruction: Instruction, values: list[NDArray]) -> None:
+    kernel, destination = cohort.machine.kernel, instruction.operands[0]
+    dtype = float_type(kernel.arch, instruction.opcode.split("_")[-2])
     if kernel.saturates_small_floats:
         largest = float(ml_dtypes.finfo(dtype).max)
         values = [np.clip(x, -largest, largest) for x in values]
-    pair, old = _pair(values[0], values[1], dtype), cohort.read(destination, np.uint32)
     high_half = instruction.modifiers.get("op_sel", (0,))[-1]
-    cohort.write(destination, old & 0xFFFF | pair << 16 if high_half else old & 0xFFFF0000 | pair)
+    lanewise.write_half(cohort, destination, _pair(values[0], values[1], dtype), high_half)
 
 
 @opcode(

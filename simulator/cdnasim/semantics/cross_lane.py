@@ -59,6 +59,13 @@ def _push(cohort: Cohort, instruction: Instruction) -> None:
 @opcode("ds_swizzle_b32", modifiers=["offset"])
 def _swizzle(cohort: Cohort, instruction: Instruction) -> None:
     pattern = str(instruction.modifiers.get("offset"))
+    if match := re.fullmatch(r'swizzle\(BITMASK_PERM,"([01pi]{5})"\)', pattern):
+        # For each bit of the lane's number: clear, set, preserve or invert.
+        keep, flip = (
+            int(match[1].translate(str.maketrans("01pi", x)), 2) for x in ("0011", "0101")
+        )
+        _gather(cohort, instruction, (LANE_IDS & (32 | keep) ^ flip)[None])
+        return
     match = re.fullmatch(r"swizzle\((SWAP|REVERSE|BROADCAST|QUAD_PERM),([\d,]+)\)", pattern)
     if not match:
         raise UnknownInstruction(f"the pattern {pattern} is not simulated")

@@ -42,7 +42,12 @@ def _load(cohort: Cohort, instruction: Instruction) -> list[Access]:
         return accesses
     if width not in (4, 16):
         raise UnknownInstruction(f"loads of {width} bytes to LDS are not simulated")
-    start = (cohort.scalar[M0, :, None] & 0x3FFFF) + instruction.modifiers.get("offset", 0)
+    start = (cohort.scalar[M0, :, None] & 0x3FFFF).astype(np.int64)
+    start += instruction.modifiers.get("offset", 0)
+    if (cohort.active & (start < 0)).any():
+        raise OutOfBounds("writes below the start of LDS")
+    if (cohort.active & (start % 4 != 0)).any():
+        raise UnknownInstruction("misaligned loads to LDS are not simulated")
     addresses = of_active_lanes(cohort, start + LANE_IDS * width)
     cohort.machine.lds.store(cohort.workgroups, addresses, data)
     return [*accesses, Access("lds", addresses, width, True)]
@@ -83,17 +88,22 @@ def _buffer_pieces(
 ) -> list[NDArray]:
     per_lane, resource, per_wave = operands
     low, high, records, flags = cohort.scalar[resource.index :][:4, :, None].astype(np.int64)
-    if (high >> 31 | flags >> 23 & 1).any() or (high >> 16 & 0x3FFF).any():
+    if (high >> 31 | flags >> 23 & 1 | flags >> 30).any() or (high >> 16 & 0x3FFF).any():
         raise UnknownInstruction("only raw buffers, with no stride or swizzle, are simulated")
     lane_offsets = (
         cohort.read(per_lane, np.uint32) if per_lane.kind is Kind.VECTOR else np.uint32(0)
     )
     # The manuals leave the scalar offset out of the range check, but AITER's kernels rely on it.
-    offsets = (lane_offsets + np.uint32(offset)) + cohort.read(per_wave, np.uint32).astype(np.int64)
+    offsets = cohort.read(per_wave, np.uint32).astype(np.int64) + lane_offsets + offset
+    wraps = (offsets >> 32 != 0) & (offsets & 0xFFFFFFFF < records)
+    if (cohort.active & wraps & (lane_offsets + np.uint32(offset) < records)).any():
+        raise UnknownInstruction("the offset is in range only if it wraps, which is unspecified")
     addresses = ((high & 0xFFFF) << 32 | low) + offsets
     room = np.where(flags >> 15 & 0xF, records, 0) - offsets  # data format 0 means unbound
     if (cohort.active & (room > 0) & (addresses % min(width, 4) != 0)).any():
         raise UnknownInstruction("misaligned buffer accesses are not simulated")
-    whole = not ((room > 0) & (room < width)).any()
-    starts = [0] if whole else range(0, width, 4)
+    cut = cohort.active & (room > 0) & (room < width)
+    if (cut & (room % 4 != 0)).any():
+        raise UnknownInstruction("the buffer ends inside a dword, which is unspecified")
+    starts = range(0, width, 4) if cut.any() else [0]
     return [np.where(cohort.active & (room > n), addresses + n, IDLE) for n in starts]

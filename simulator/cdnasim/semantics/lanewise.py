@@ -1,5 +1,6 @@
 """What every per-lane instruction shares: operand modifiers, SDWA, DPP and denormal flushing."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,12 +10,14 @@ from cdnasim.cohort import Cohort
 from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Operand
 from cdnasim.semantics import dpp
-from cdnasim.semantics.numbers import TYPES, flush_denormals
+from cdnasim.semantics.numbers import TYPES, flush_denormals, saturated
 from cdnasim.semantics.registry import opcode
 
 Function = Callable[..., NDArray]
 
-MODIFIERS = ("src0_sel", "src1_sel", "dst_sel", "dst_unused", *dpp.MODIFIERS)
+SDWA_MODIFIERS = ("src0_sel", "src1_sel", "dst_sel", "dst_unused")
+MODIFIERS = (*SDWA_MODIFIERS, *dpp.MODIFIERS)
+_SATURATES = re.compile(r"v_(add|sub|subrev)_[iu]\d+")
 _FIELDS = {f"BYTE_{n}": (8 * n, 8) for n in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16)}
 
 
@@ -22,9 +25,15 @@ def define(name: str, signature: str, function: Function) -> None:
     """`signature` gives the result's type, then the sources'."""
     result_type, *source_types = (TYPES[word] for word in signature.split())
 
-    @opcode(name, modifiers=MODIFIERS)
+    can_clamp = signature.startswith("f") or _SATURATES.fullmatch(name)
+
+    @opcode(name, modifiers=(*MODIFIERS, "clamp") if can_clamp else MODIFIERS)
     def execute(cohort: Cohort, instruction: Instruction) -> None:
         values = read_sources(cohort, instruction, source_types)
+        if "clamp" in instruction.modifiers and np.issubdtype(result_type, np.integer):
+            exact = function(*(value.astype(np.int64) for value in values))
+            write_result(cohort, instruction, saturated(exact, result_type))
+            return
         write_result(cohort, instruction, function(*values).astype(result_type, copy=False))
 
 
@@ -58,10 +67,22 @@ def in_float_mode(cohort: Cohort, value: NDArray) -> NDArray:
 
 def write_result(cohort: Cohort, instruction: Instruction, result: NDArray) -> None:
     destination, result = instruction.operands[0], in_float_mode(cohort, result)
+    if "clamp" in instruction.modifiers and result.dtype.kind == "f":
+        nan = 0 if cohort.machine.kernel.clamps_nan_to_zero else result
+        result = np.where(result != result, nan, np.clip(result, 0, 1))
     if instruction.modifiers.get("dst_sel", "DWORD") != "DWORD":
         result = _placed_in_field(result, cohort.read(destination, np.uint32), instruction)
     only = dpp.written_lanes(cohort, instruction) if instruction.encoding == "dpp" else None
     cohort.write(destination, result, only)
+
+
+def write_half(cohort: Cohort, destination: Operand, value: NDArray, high: bool) -> None:
+    """Writes a 16-bit value to one half of a register, and keeps the other."""
+    new, old = (
+        value.view(f"u{value.itemsize}").astype(np.uint32),
+        cohort.read(destination, np.uint32),
+    )
+    cohort.write(destination, old & 0xFFFF | new << 16 if high else old & 0xFFFF0000 | new)
 
 
 def _read_field(word: NDArray, field: str, signed: bool, dtype: type) -> NDArray:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdnasim.cohort import LANES, Cohort
+from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Operand
 from cdnasim.memory import Access
 from cdnasim.semantics.cross_lane import require_all_lanes
@@ -28,6 +29,8 @@ def _read_transposed(cohort: Cohort, instruction: Instruction) -> list[Access]:
     """End to end, the bytes that 16 lanes read are a matrix of 16 columns; lane c gets column c."""
     require_all_lanes(cohort)
     (access,) = _accesses(cohort, instruction, instruction.operands[1], is_write=False)
+    if (access.addresses % access.width).any():
+        raise UnknownInstruction("a transposed read must be aligned to 8 bytes")
     items = _load(cohort, access).view(np.uint16 if instruction.opcode.endswith("16") else np.uint8)
     columns = items.reshape(len(cohort.waves), LANES // 16, -1, 16).swapaxes(2, 3)
     data = np.ascontiguousarray(columns).reshape(items.shape).view(np.uint8)
@@ -43,7 +46,9 @@ def _read_transposed(cohort: Cohort, instruction: Instruction) -> list[Access]:
 def _write(cohort: Cohort, instruction: Instruction) -> list[Access]:
     address, *sources = instruction.operands
     accesses = _accesses(cohort, instruction, address, is_write=True)
-    for access, source in reversed(list(zip(accesses, sources, strict=True))):
+    if instruction.modifiers.get("offset0") == instruction.modifiers.get("offset1"):
+        sources = sources[:1]  # a pair with equal offsets writes only its first value
+    for access, source in zip(accesses, sources, strict=False):
         data = bytes_from(cohort, source, access.width, instruction.opcode.endswith("_hi"))
         cohort.machine.lds.store(cohort.workgroups, access.addresses, data)
     return accesses

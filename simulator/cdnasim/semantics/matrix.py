@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdnasim.cohort import LANES, Cohort
+from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Kind, Operand
 from cdnasim.matrix_shapes import shape
 from cdnasim.semantics.numbers import float_type
@@ -30,10 +31,17 @@ _EIGHT_BIT = [
 @opcode(*_SIXTEEN_BIT, *_EIGHT_BIT)
 @opcode("v_mfma_f32_16x16x128_f8f6f4", "v_mfma_f32_32x32x64_f8f6f4", modifiers=["cbsz", "blgp"])
 def _multiply_add(cohort: Cohort, instruction: Instruction) -> None:
-    side, _, a_format, b_format, _ = shape(instruction)
-    destination, a, b, addend = instruction.operands
-    rows, columns = factor(cohort, a, a_format, side), factor(cohort, b, b_format, side)
+    destination, _, _, addend = instruction.operands
+    rows, columns = factors(cohort, instruction)
     accumulate(cohort, destination, addend, rows.transpose(0, 2, 1) @ columns)
+
+
+def factors(cohort: Cohort, instruction: Instruction) -> tuple[NDArray, NDArray]:
+    side, _, a_format, b_format, _ = shape(instruction)
+    destination, a, b = instruction.operands[:3]
+    if destination.count > 4 and destination.mask & (a.mask | b.mask):
+        raise UnknownInstruction("a result this wide may overwrite its factors before reading them")
+    return factor(cohort, a, a_format, side), factor(cohort, b, b_format, side)
 
 
 def factor(cohort: Cohort, operand: Operand, format_name: str, side: int) -> NDArray[np.float32]:

@@ -31,6 +31,12 @@ INTEGER_RELATIONS: dict[str, Callable[..., NDArray]] = {
     "ge": operator.ge,
 }
 
+PICKS_OF_THREE: dict[str, Callable[..., NDArray]] = {  # of integers
+    "min3": lambda a, b, c: np.minimum(np.minimum(a, b), c),
+    "max3": lambda a, b, c: np.maximum(np.maximum(a, b), c),
+    "med3": lambda a, b, c: np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c)),
+}
+
 SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 _EIGHT_BIT_FLOATS = {
@@ -52,8 +58,43 @@ def flush_denormals(x: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def fma(a: NDArray, b: NDArray, c: NDArray) -> NDArray[np.float32]:
-    """The product is exact in float64; rounding the sum twice is off once in about 2^29."""
-    return (np.multiply(a, b, dtype=np.float64) + c).astype(np.float32)
+    """Rounding to float64 first misleads only at an fp32 tie; ties of denormals are not sought."""
+    total = np.multiply(a, b, dtype=np.float64) + c
+    if ((total.view(np.int64) & 0x1FFFFFFF) == 0x10000000).any():
+        total = fma_to_odd(a, b, c)
+    return total.astype(np.float32)
+
+
+def fma_to_odd(a: NDArray, b: NDArray, c: NDArray) -> NDArray[np.float64]:
+    """a * b + c, with the last bit set if it is inexact, so that a second rounding is correct."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = product + c
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    nudge = (np.abs(error) > 0) & (total.view(np.int64) % 2 == 0)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def float_extreme(a: NDArray, b: NDArray, greatest: bool, signalling: bool) -> NDArray:
+    """max or min, with -0 below +0. A NaN loses, unless it signals and `signalling` is set."""
+    result = (np.maximum if greatest else np.minimum)(a, b)
+    if np.abs(result).min() > 0:  # no zero and no NaN
+        return result
+    bits = f"u{a.itemsize}"
+    either = (operator.and_ if greatest else operator.or_)(a.view(bits), b.view(bits))
+    result = np.where(a == b, either.view(a.dtype), result)
+    result = np.where(a != a, b, np.where(b != b, a, result))
+    quiet_bit = 1 << np.finfo(a.dtype).nmant - 1
+    for x in (b, a) if signalling else ():
+        signals = (x != x) & (x.view(bits) & quiet_bit == 0)
+        result = np.where(signals, (x.view(bits) | quiet_bit).view(a.dtype), result)
+    return result
+
+
+def saturated(x: NDArray, dtype: type[np.generic]) -> NDArray:
+    """Brought into an integer type's range. NaN gives 0."""
+    limits = np.iinfo(np.dtype(dtype).name)
+    return np.clip(np.nan_to_num(x.astype(np.float64)), limits.min, limits.max).astype(dtype)
 
 
 def shift_left(value: NDArray, count: NDArray) -> NDArray:
@@ -75,16 +116,22 @@ def multiply_high(a: NDArray, b: NDArray) -> NDArray:
 
 
 def bit_field(value: NDArray, offset: NDArray, width: NDArray) -> NDArray:
-    """A field of a 32-bit value, sign-extended if the value is signed."""
-    size = np.int64(1) << np.minimum(width, 32).astype(np.int64)
-    field = shift_right(value, offset).astype(np.int64) & (size - 1)
-    if value.dtype == np.int32:
-        field = np.where(2 * field >= size, field - size, field)
-    return field.astype(value.dtype)
+    """Sign-extended if the value is signed."""
+    spare = np.maximum(8 * value.itemsize - width.astype(np.int64), 0)
+    return shift_right(shift_left(shift_right(value, offset), spare), spare) * (width != 0)
 
 
 def bit_mask(width: NDArray, offset: NDArray) -> NDArray:
     return shift_left(shift_left(np.ones_like(width), width) - 1, offset)
+
+
+def truth_table(table: int, a: NDArray, b: NDArray, c: NDArray) -> NDArray:
+    """Bit 4a + 2b + c of `table`, at each bit position."""
+    result = a & b & c & 0
+    for row in range(8):
+        if table >> row & 1:
+            result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+    return result
 
 
 def bits_of(x: NDArray) -> NDArray[np.uint8]:
@@ -107,3 +154,7 @@ def trailing_zeros(x: NDArray) -> NDArray:
 
 def leading_zeros(x: NDArray) -> NDArray:
     return trailing_zeros(reverse_bits(x))
+
+
+def leading_sign_bits(x: NDArray) -> NDArray:
+    return leading_zeros(np.where(x < 0, ~x, x))

@@ -68,6 +68,8 @@ for _t in ("u32", "i32"):
     _define(f"s_min_{_t}", _three, np.minimum, lambda _, a, b: a < b)
     _define(f"s_max_{_t}", _three, np.maximum, lambda _, a, b: a >= b)
     _define(f"s_mul_hi_{_t}", _three, numbers.multiply_high)
+
+for _t in ("u32", "i32", "u64", "i64"):
     _define(
         f"s_bfe_{_t}",
         f"{_t} {_t} u32",
@@ -83,7 +85,11 @@ _define("s_mul_i32", "i32 i32 i32", operator.mul)
 _define("s_ashr_i32", "i32 i32 u32", numbers.shift_right, _nonzero)
 _define("s_ashr_i64", "i64 i64 u32", numbers.shift_right, _nonzero)
 _define("s_abs_i32", "i32 i32", np.abs, _nonzero)
+_define("s_absdiff_i32", "i32 i32 i32", lambda a, b: np.abs(a - b), _nonzero)
+_define("s_flbit_i32", "i32 i32", numbers.leading_sign_bits)
+_define("s_flbit_i32_i64", "i32 i64", numbers.leading_sign_bits)
 _define("s_bfm_b32", "b32 u32 u32", numbers.bit_mask)
+_define("s_bfm_b64", "b64 u32 u32", lambda a, b: numbers.bit_mask(a.astype(np.uint64), b))
 _define("s_movk_i32", "i32 i16", np.copy)
 _define("s_sext_i32_i16", "i32 i16", np.copy)
 _define("s_sext_i32_i8", "i32 i32", lambda a: a.astype(np.int8))

@@ -51,10 +51,9 @@ def _align_bits(high: NDArray, low: NDArray, count: NDArray) -> NDArray:
     return (high.astype(np.uint64) << np.uint64(32) | low) >> (count & 31)
 
 
-def _median(a: NDArray, b: NDArray, c: NDArray) -> NDArray:
-    """Of floats, the least if any is NaN."""
-    middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
-    return np.where(middle != middle, np.fmin(np.fmin(a, b), c), middle)
+def _shift_add_64(a: NDArray, count: NDArray, c: NDArray) -> NDArray:
+    """Counts above 4 do not shift."""
+    return shift_left(a, np.where(count & 7 > 4, 0, count & 7)) + c
 
 
 _BELOW_LANE = (np.uint64(1) << LANE_IDS.astype(np.uint64)) - np.uint64(1)
@@ -62,11 +61,10 @@ _BELOW_LANE_LOW, _BELOW_LANE_HIGH = _BELOW_LANE.view(np.uint32).reshape(-1, 2).T
 
 for _t in ("f32", "f16", "u32", "u16"):
     _uniform(_t, 2, add=operator.add, sub=operator.sub, subrev=lambda a, b: b - a)
-for _t in ("f32", "f16", "u32", "i32", "u16", "i16"):
-    _uniform(_t, 2, min=np.fmin, max=np.fmax)
-for _t in ("f32", "u32", "i32"):
-    _uniform(_t, 3, min3=lambda a, b, c: np.fmin(np.fmin(a, b), c), med3=_median)
-    _uniform(_t, 3, max3=lambda a, b, c: np.fmax(np.fmax(a, b), c))
+for _t in ("u32", "i32", "u16", "i16"):
+    _uniform(_t, 2, min=np.minimum, max=np.maximum)
+for _t in ("u32", "i32"):
+    _uniform(_t, 3, **numbers.PICKS_OF_THREE)
 for _bits in (16, 32, 64):
     _count = "u16" if _bits == 16 else "u32"
     define(f"v_lshlrev_b{_bits}", f"b{_bits} {_count} b{_bits}", lambda n, x: shift_left(x, n))
@@ -76,12 +74,11 @@ for _bits in (16, 32, 64):
 _uniform("f16", 2, mul=operator.mul)
 _uniform("f32", 2, mul=operator.mul)
 _uniform("f32", 3, fma=fma, fmaak=fma, fmamk=fma)
-_uniform("f32", 3, maximum3=lambda a, b, c: np.maximum(np.maximum(a, b), c))
-_uniform("f32", 3, minimum3=lambda a, b, c: np.minimum(np.minimum(a, b), c))
 _uniform("f32", 1, floor=np.floor, ceil=np.ceil, trunc=np.trunc, rndne=np.rint)
 _uniform("f32", 1, exp=_transcendental(np.exp2), log=_transcendental(np.log2))
 _uniform("f32", 1, rcp=_transcendental(np.reciprocal), rcp_iflag=_transcendental(np.reciprocal))
 _uniform("f32", 1, sqrt=_transcendental(np.sqrt), rsq=_transcendental(lambda x: 1 / np.sqrt(x)))
+_uniform("f32", 1, fract=lambda x: np.minimum(x - np.floor(x), np.float32(1 - 2**-24)))
 define("v_ldexp_f32", "f32 f32 i32", np.ldexp)
 define("v_frexp_mant_f32", "f32 f32", lambda x: np.frexp(x)[0])
 define("v_frexp_exp_i32_f32", "i32 f32", lambda x: np.frexp(x)[1])
@@ -97,7 +94,9 @@ _uniform("b32", 3, perm=_permute_bytes, alignbit=_align_bits)
 _uniform("b32", 3, alignbyte=lambda a, b, n: _align_bits(a, b, n << 3))
 _uniform("b64", 1, mov=np.asarray)
 _uniform("u16", 2, mul_lo=operator.mul)
+_uniform("u16", 3, mad_legacy=lambda a, b, c: a * b + c)
 _uniform("u32", 1, ffbh=numbers.leading_zeros)
+_uniform("i32", 1, ffbh=numbers.leading_sign_bits)
 _uniform("u32", 2, mul_lo=operator.mul, mul_hi=numbers.multiply_high)
 _uniform("u32", 3, add3=lambda a, b, c: a + b + c, xad=lambda a, b, c: (a ^ b) + c)
 _uniform("u32", 3, lshl_add=lambda a, n, c: shift_left(a, n) + c)
@@ -111,7 +110,7 @@ for _s in "ui":
         f"v_mul_hi_{_s}32_{_s}24", _two, lambda a, b: numbers.multiply_high(_low24(a), _low24(b))
     )
     define(f"v_mad_{_s}32_{_s}24", _three, lambda a, b, c: _low24(a) * _low24(b) + c)
-define("v_lshl_add_u64", "u64 u64 u32 u64", lambda a, n, c: shift_left(a, n & 7) + c)
+define("v_lshl_add_u64", "u64 u64 u32 u64", _shift_add_64)
 define("v_bcnt_u32_b32", "u32 b32 u32", lambda a, b: numbers.count_ones(a) + b)
 define(
     "v_mbcnt_lo_u32_b32", "u32 b32 u32", lambda a, b: numbers.count_ones(a & _BELOW_LANE_LOW) + b
@@ -124,11 +123,8 @@ define(
 @opcode("v_bitop3_b32", modifiers=["bitop3"])
 def _truth_table(cohort: Cohort, instruction: Instruction) -> None:
     a, b, c = lanewise.read_sources(cohort, instruction, [np.uint32] * 3)
-    result = a & b & c & 0
-    for row in range(8):
-        if instruction.modifiers.get("bitop3", 0) >> row & 1:
-            result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
-    cohort.write(instruction.operands[0], result)
+    table = instruction.modifiers.get("bitop3", 0)
+    cohort.write(instruction.operands[0], numbers.truth_table(table, a, b, c))
 
 
 @opcode("v_fmac_f32", modifiers=lanewise.MODIFIERS)
@@ -145,13 +141,16 @@ def _select(cohort: Cohort, instruction: Instruction) -> None:
     lanewise.write_result(cohort, instruction, chosen)
 
 
-@opcode(*(f"v_{name}_co_u32" for name in ("add", "sub", "subrev", "addc", "subb", "subbrev")))
+@opcode(
+    *(f"v_{name}_co_u32" for name in ("add", "sub", "subrev", "addc", "subb", "subbrev")),
+    modifiers=lanewise.SDWA_MODIFIERS,
+)
 def _with_carry(cohort: Cohort, instruction: Instruction) -> None:
-    a, b = (cohort.read(x, np.uint32).astype(np.int64) for x in instruction.sources[:2])
+    a, b = (x.astype(np.int64) for x in lanewise.read_sources(cohort, instruction, [np.uint32] * 2))
     carry = cohort.read_mask(instruction.sources[2]) if len(instruction.sources) == 3 else 0
     a, b = (b, a) if "rev" in instruction.opcode else (a, b)
     exact = a + b + carry if "add" in instruction.opcode else a - b - carry
-    cohort.write(instruction.operands[0], exact.astype(np.uint32))
+    lanewise.write_result(cohort, instruction, exact.astype(np.uint32))
     cohort.write_mask(instruction.operands[1], exact >> 32 != 0)
 
 
