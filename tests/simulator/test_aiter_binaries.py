@@ -1,0 +1,177 @@
+"""AITER's binaries, which are proven on hardware: their results, and faults planted in them."""
+
+import struct
+
+import pytest
+import torch
+
+import aiter_binaries
+import cdnasim
+from cdnasim import Check
+from tests.support.reference import attention, normal_inputs, relative_error
+
+CHIPS = ["gfx942", "gfx950"]
+FILLER = struct.pack("<I", 0xBF800000)  # s_nop 0
+WAIT_FOR_LDS = struct.pack("<I", 0xBF8CC07F)  # s_waitcnt lgkmcnt(0)
+
+
+def error_of(arch, q, k, v, checks=Check.ALL, **options):
+    launch = aiter_binaries.v3_launch(arch, q, k, v, **options)
+    launch.run(checks=checks)
+    exact, exact_lse = attention(q, k, v, causal=options.get("causal", False))
+    assert (launch.lse - exact_lse).abs().max() < 2e-6
+    return relative_error(launch.out, exact)
+
+
+def patched(kernel, path, changes):
+    """The kernel with new bytes at some addresses."""
+    data = bytearray(aiter_binaries.find(path).read_bytes())
+    start = data.index(kernel.code.image[kernel.entry :][:256]) - kernel.entry
+    for address, new in changes.items():
+        data[start + address : start + address + len(new)] = new
+    return cdnasim.CodeObject(bytes(data)).kernel()
+
+
+def damaged(arch, choose):
+    """A launch of AITER's kernel with the changes that `choose` makes of a good run's counts."""
+    launch = aiter_binaries.v3_launch(arch, *normal_inputs(256, 256))
+    changes = choose(launch.kernel, launch.run().executed)
+    launch.kernel = patched(launch.kernel, aiter_binaries.v3_path(arch), changes)
+    return launch
+
+
+def remove(prefix):
+    return lambda kernel, ran: {i.address: FILLER for i in ran if i.text.startswith(prefix)}
+
+
+def delay_a_no_op(kernel, ran):
+    """A filler would be a wait state too, so this trades places with the next instruction."""
+    no_op, user = next(
+        (b, c) for a, b, c in zip(ran, [*ran][1:], [*ran][2:], strict=False) if a.is_transcendental
+    )
+    assert no_op.text == "s_nop 0"
+    return {no_op.address: kernel.code.image[user.address :][: user.size] + FILLER}
+
+
+def remove_first_barrier(waves):
+    return lambda kernel, ran: {
+        next(i.address for i in ran if i.opcode == "s_barrier" and ran[i] == waves): FILLER
+    }
+
+
+# The figures are another emulator's, on other normal inputs; seeds move them by about 2%.
+@pytest.mark.parametrize(
+    ("arch", "rounding", "keys", "expected"),
+    [
+        ("gfx942", "rtne", 256, 2.15e-3),
+        ("gfx942", "rtne", 512, 2.24e-3),
+        ("gfx942", "rtna", 512, 2.24e-3),
+        ("gfx942", "rtz", 512, 5.8e-3),
+        ("gfx950", "rtne", 256, 2.17e-3),
+        ("gfx950", "rtne", 512, 2.24e-3),
+    ],
+)
+def test_bf16_error(arch, rounding, keys, expected):
+    error = error_of(arch, *normal_inputs(256, keys), rounding=rounding)
+    assert error == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_ragged_batch_with_grouped_heads(arch):
+    assert error_of(arch, *normal_inputs(300, 333, batch=2, heads=4, kv_heads=2)) < 2.3e-3
+
+
+def test_causal_on_gfx942():
+    assert error_of("gfx942", *normal_inputs(600, 600), causal=True) < 2.1e-3
+
+
+def test_causal_on_gfx950_starts_its_second_tile_with_loads_in_flight():
+    inputs = normal_inputs(600, 600)
+    with pytest.raises(cdnasim.LdsRace, match=r"buffer_load.* lds`.*buffer_load.* lds`"):
+        error_of("gfx950", *inputs, causal=True)
+    assert error_of("gfx950", *inputs, Check.ALL & ~Check.LDS_RACES, causal=True) < 2.1e-3
+
+
+@pytest.mark.slow
+def test_a_head_of_2048_by_2048():
+    assert error_of("gfx942", *normal_inputs(2048, 2048)) < 2.3e-3
+
+
+def fp8_launch(arch, keys):
+    if not aiter_binaries.find(aiter_binaries.v3_path(arch, "fp8")):
+        pytest.skip("AITER's wheel has no FP8 binary; set AITER_DIR to a checkout")
+    dtype = torch.float8_e4m3fn if arch == "gfx950" else torch.float8_e4m3fnuz
+    inputs = normal_inputs(256, keys, dtype=torch.float32)
+    descales = [x.abs().max().reshape(1) / torch.finfo(dtype).max for x in inputs]
+    narrow = [(x / descale).to(dtype) for x, descale in zip(inputs, descales, strict=True)]
+    exact, _ = attention(*(x.double() * d for x, d in zip(narrow, descales, strict=True)))
+    return aiter_binaries.v3_launch(arch, *narrow, descales=tuple(descales)), exact
+
+
+@pytest.mark.parametrize(("keys", "expected"), [(256, 2.25e-2), (512, 2.43e-2)])
+@pytest.mark.parametrize("arch", CHIPS)
+def test_fp8_error(arch, keys, expected):
+    launch, exact = fp8_launch(arch, keys)
+    launch.run(checks=Check.ALL if arch == "gfx942" else Check.WAIT_STATES | Check.BARRIERS)
+    assert relative_error(launch.out, exact) == pytest.approx(expected, rel=0.05)
+
+
+def test_fp8_on_gfx950_has_an_empty_wait_and_reloads_lds_without_a_barrier():
+    launch, _ = fp8_launch("gfx950", 512)
+    with pytest.raises(cdnasim.MissingWaitCount, match="ds_read_b64_tr_b8"):
+        launch.run(checks=Check.WAIT_COUNTS)
+    loose = [i for i in launch.kernel.instructions() if i.text == "s_waitcnt lgkmcnt(8)"]
+    path = aiter_binaries.v3_path("gfx950", "fp8")
+    launch.kernel = patched(launch.kernel, path, {i.address: WAIT_FOR_LDS for i in loose})
+    launch.run(checks=Check.ALL & ~Check.LDS_RACES)
+    with pytest.raises(cdnasim.LdsRace, match=r"ds_read_b64_tr_b8.*buffer_load.* lds`"):
+        launch.run(checks=Check.LDS_RACES)
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_aiter_takes_slack(arch):
+    with pytest.raises(cdnasim.MissingWaitState):
+        aiter_binaries.v3_launch(arch, *normal_inputs(256, 256)).run(checks=Check.STRICT)
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (remove("s_waitcnt vmcnt"), (cdnasim.MissingWaitCount, cdnasim.LdsRace)),
+        (remove("s_waitcnt lgkmcnt"), cdnasim.MissingWaitCount),
+        (delay_a_no_op, cdnasim.MissingWaitState),
+    ],
+)
+def test_removed_waits_are_seen_only_by_the_checks(arch, damage, fault):
+    launch = damaged(arch, damage)
+    with pytest.raises(fault):
+        launch.run()
+    launch.out.fill_(torch.nan)
+    launch.run(checks=Check.NONE)
+    assert relative_error(launch.out, attention(*launch.inputs)[0]) < 2.3e-3
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+@pytest.mark.parametrize(("waves", "fault"), [(8, cdnasim.LdsRace), (4, cdnasim.BarrierMismatch)])
+def test_a_removed_barrier(arch, waves, fault):
+    launch = damaged(arch, remove_first_barrier(waves))
+    with pytest.raises(fault):
+        launch.run(checks=Check.LDS_RACES if waves == 8 else Check.BARRIERS)
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_a_buffer_one_row_short(arch):
+    q, k, v = normal_inputs(256, 256)
+    launch = aiter_binaries.v3_launch(arch, q, k, v)
+    launch.inputs = q, k, v[:, :-1]
+    with pytest.raises(cdnasim.OutOfBounds, match="buffer_load"):
+        launch.run()
+
+
+@pytest.mark.parametrize("arch", CHIPS)
+def test_poison_does_not_reach_the_result(arch):
+    first, second = (aiter_binaries.v3_launch(arch, *normal_inputs(70, 99)) for _ in range(2))
+    first.run()
+    second.run(poison=0x4B3C2D1E)
+    assert torch.equal(first.out, second.out)
