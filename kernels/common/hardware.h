@@ -12,12 +12,17 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using u32x2 = u32 __attribute__((ext_vector_type(2)));
 using u32x4 = u32 __attribute__((ext_vector_type(4)));
+using u32x8 = u32 __attribute__((ext_vector_type(8)));
+using f32x2 = float __attribute__((ext_vector_type(2)));
 using f32x4 = float __attribute__((ext_vector_type(4)));
+using f32x16 = float __attribute__((ext_vector_type(16)));
 
 template <class T>
 using Global = T __attribute__((address_space(1)));
 template <class T>
 using Constant = const T __attribute__((address_space(4)));  // read through the scalar cache
+template <class T>
+using Shared = T __attribute__((address_space(3)));
 
 constexpr int kLanes = 64;
 constexpr float kInfinity = __builtin_inff();
@@ -46,6 +51,12 @@ DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+// Whatever a register holds.
+template <class T>
+DEVICE T any_value() {
+  return __builtin_nondeterministic_value(T());
+}
+
 // No instruction is scheduled across this point.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
@@ -56,6 +67,15 @@ DEVICE T clamp(T value, T low, T high) {
   T capped = min(value, high);
   asm("" : "+s"(capped));
   return max(capped, low);
+}
+
+// The kernel's argument, read afresh at each call, so that its fields hold no register through a
+// loop.
+template <class T>
+DEVICE const T& reread_argument() {
+  auto* argument = (Constant<T>*)__builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(argument));
+  return *(const T*)argument;
 }
 
 // ---- Who am I ----
@@ -90,6 +110,11 @@ DEVICE void set_priority() {
 // ---- Between lanes ----
 
 DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+
+// For a value that all lanes share: moves it to a scalar register.
+DEVICE float uniform(float value) {
+  return bits_as<float>(__builtin_amdgcn_readfirstlane(bits_as<int>(value)));
+}
 
 DEVICE float from_lane(u32 lane, float value) {
   return bits_as<float>(__builtin_amdgcn_ds_bpermute(4 * lane, bits_as<int>(value)));
@@ -148,9 +173,99 @@ class Window {
     __builtin_amdgcn_raw_buffer_store_b128(data, resource_, offset, 0, 0);
   }
 
+  // As the function `copy16_to_lds` below.
+  template <int kOffset>
+  DEVICE void copy16_to_lds(u32 offset, u32 lds) const {
+    asm volatile("s_nop 0\nbuffer_load_dwordx4 %0, %1, 0 offen offset:%2 lds" ::"v"(offset),
+                 "s"(resource_), "n"(kOffset), "{m0}"(lds - kOffset)
+                 : "memory");
+  }
+
  private:
   static constexpr u32 kRawDwords = 4 << 15;  // any data format but 0, which means "unbound"
   __amdgpu_buffer_rsrc_t resource_;
 };
+
+// ---- gfx950 only ----
+
+// Starts to copy 16 bytes from `address + kOffset` to `lds + 16 * lane`. With the builtin, the
+// compiler would finish every copy before any read of LDS; these it does not see, so the caller
+// must `await_memory`. The no-op is the wait state after a write of M0.
+template <int kOffset>
+DEVICE void copy16_to_lds(u64 address, u32 lds) {
+  asm volatile("s_nop 0\nglobal_load_lds_dwordx4 %0, off offset:%1" ::"v"(address), "n"(kOffset),
+               "{m0}"(lds - kOffset)
+               : "memory");
+}
+
+// Waits until all but the wave's latest kPending loads, copies and stores are done.
+template <int kPending>
+DEVICE void await_memory() {
+  asm volatile("s_waitcnt vmcnt(%0)" ::"n"(kPending) : "memory");
+}
+
+// Lanes 2 r and 2 r + 1 of each run of 16 point at the two halves of row r of an 8x16 matrix of
+// bytes. Lane c of the run gets column c.
+DEVICE u32x2 read_byte_column(u32 lds) {
+  using i32x2 = int __attribute__((ext_vector_type(2)));
+  return bits_as<u32x2>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((Shared<i32x2>*)u64(lds)));
+}
+
+// The odd runs of kRun lanes in `a` trade places with the even runs in `b`.
+template <int kRun>
+DEVICE u32x2 swap_runs(u32 a, u32 b) {
+  return kRun == 32 ? __builtin_amdgcn_permlane32_swap(a, b, false, false)
+                    : __builtin_amdgcn_permlane16_swap(a, b, false, false);
+}
+
+DEVICE float maximum(float a, float b) { return __builtin_elementwise_maximum(a, b); }  // keeps NaN
+
+// Saturates at 0 and 255. How it rounds is not documented.
+DEVICE u32 insert_byte(float value, int byte, u32 word) {
+  return __builtin_amdgcn_cvt_pk_u8_f32(value, byte, word);
+}
+
+// Two e4m3 codes in one half of `word`, rounded to nearest even. Beyond 464 they are NaN.
+template <bool kHighHalf>
+DEVICE u32 insert_fp8(float a, float b, u32 word) {
+  return __builtin_amdgcn_cvt_pk_fp8_f32(a, b, word, kHighHalf);
+}
+
+// The same for a / unit and b / unit, where unit is a power of two.
+template <bool kHighHalf>
+DEVICE u32 insert_fp8(float a, float b, float unit, u32 word) {
+  using i16x2 = short __attribute__((ext_vector_type(2)));
+  return bits_as<u32>(
+      __builtin_amdgcn_cvt_scalef32_pk_fp8_f32(bits_as<i16x2>(word), a, b, unit, kHighHalf));
+}
+
+// c + a b for 32x32 matrices. Lane l holds half l / 32 of the values of k for row l % 32 of a and
+// for column l % 32 of b. Its element r of c is row 8 (r / 4) + 4 (l / 32) + r % 4 of that column.
+template <class Half>
+DEVICE f32x16 mfma_16bit(u32x4 a, u32x4 b, f32x16 c) {
+  using Eight = Half __attribute__((ext_vector_type(8)));
+  if constexpr (__is_same(Half, __bf16)) {
+    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(bits_as<Eight>(a), bits_as<Eight>(b), c, 0, 0, 0);
+  } else {
+    return __builtin_amdgcn_mfma_f32_32x32x16_f16(bits_as<Eight>(a), bits_as<Eight>(b), c, 0, 0, 0);
+  }
+}
+
+// The same for e4m3. Each row of a is scaled by 2^(e - 127), with e in byte kByte of its lanes'
+// `a_scale`, and each column of b likewise by byte 0 of `b_scale`.
+template <int kByte>
+DEVICE f32x16 mfma_fp8(u32x8 a, u32 a_scale, u32x8 b, u32 b_scale, f32x16 c) {
+  using i32x8 = int __attribute__((ext_vector_type(8)));
+  return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bits_as<i32x8>(a), bits_as<i32x8>(b), c, 0,
+                                                         0, kByte, a_scale, 0, b_scale);
+}
+
+// c + a b for 16x16 matrices of e4m3, where a keeps two of every four values, at `places`.
+DEVICE f32x4 sparse_mfma_fp8(u32x4 a, u32 places, u32x8 b, f32x4 c) {
+  using i32x4 = int __attribute__((ext_vector_type(4)));
+  using i32x8 = int __attribute__((ext_vector_type(8)));
+  return __builtin_amdgcn_smfmac_f32_16x16x128_fp8_fp8(bits_as<i32x4>(a), bits_as<i32x8>(b), c,
+                                                       places, 0, 0);
+}
 
 }  // namespace wavepair

@@ -4,7 +4,7 @@
 // so memory that belongs to no sequence never reaches a result.
 #pragma once
 
-#include "common/tile.h"
+#include "common/paging.h"
 
 namespace wavepair {
 
@@ -57,21 +57,14 @@ class ContiguousRows {
   u32 offset_;
 };
 
-// Pages may lie anywhere in 64 bits, so these loads have no window to give zeros. They read this.
-__attribute__((constant)) const u32x4 kZeroRow[16] = {};
-
 // Lane i of each run of four finds the row of piece i, and shares it with the other three.
 class PagedRows {
  public:
   DEVICE PagedRows(const Arguments& args, const Tensor& tensor, const Tile& tile,
                    const PiecePattern& pattern, const KeyWalk& walk)
-      : paging_(args.paging),
-        table_(paging_.table + tile.sequence * paging_.table_stride,
-               4 * paging_.page_size.divide(walk.end + paging_.page_size.value - 1)),
-        head_address_(tensor.address(0, tile.kv_head, 0)),
-        page_stride_(tensor.batch_stride),
-        row_stride_(tensor.row_stride),
-        walk_(walk),
+      : pool_(args, tensor),
+        sequence_(args, tensor, tile, walk.end),
+        walk_stride_(walk.stride),
         byte_(pattern.byte),
         byte_step_(pattern.byte_step),
         key_(walk.first + pattern.row + lane_id() % 4 * pattern.row_step) {
@@ -79,10 +72,8 @@ class PagedRows {
   }
 
   DEVICE void read_next(Pieces& pieces) {
-    const u64 in_pool = head_address_ + min(page_, paging_.pages - 1) * page_stride_ +
-                        u64(paging_.page_size.remainder(key_)) * row_stride_;
-    const u64 row = int(key_) < walk_.end ? in_pool : u64(&kZeroRow);
-    key_ += walk_.stride;
+    const u64 row = pool_.row(sequence_, page_, key_);
+    key_ += walk_stride_;
     look_up_page();  // a block ahead, so that no read waits for two trips to memory
     pin(byte_);
     pieces[0] = piece<0>(row);
@@ -92,19 +83,16 @@ class PagedRows {
   }
 
  private:
-  DEVICE void look_up_page() { page_ = table_.load4(4 * paging_.page_size.divide(key_)); }
+  DEVICE void look_up_page() { page_ = pool_.page(sequence_, key_); }
 
   template <int kIndex>
   DEVICE u32x4 piece(u64 row) const {
     return *(const Global<u32x4>*)(from_quad_lane<kIndex>(row) + (byte_ + kIndex * byte_step_));
   }
 
-  Paging paging_;
-  Window table_;
-  u64 head_address_;
-  u64 page_stride_;
-  u32 row_stride_;
-  KeyWalk walk_;
+  PagePool pool_;
+  PagedSequence sequence_;
+  int walk_stride_;
   u32 byte_;
   u32 byte_step_;
   u32 key_;

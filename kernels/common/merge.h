@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/results.h"
-#include "common/rounding.h"
 
 namespace wavepair {
 
@@ -10,9 +9,9 @@ constexpr int kMergeThreads = 256;
 constexpr int kMergeThreadsPerRow = kValueChannels / 8;
 constexpr int kMergeRows = kMergeThreads / kMergeThreadsPerRow;
 
-// The grid has kRows / kMergeRows workgroups for each split tile.
-template <int kRows, Rounding kRounding>
-DEVICE void merge(const Arguments& args) {
+// The grid has kRows / kMergeRows workgroups for each split tile. `pack` rounds eight channels.
+template <int kRows, class Pack>
+DEVICE void merge(const Arguments& args, Pack pack) {
   static_assert(kRows % kMergeRows == 0);
   const Schedule& schedule = args.schedule;
   const u32 split_tile = workgroup_id() / (kRows / kMergeRows);
@@ -41,8 +40,7 @@ DEVICE void merge(const Arguments& args) {
   float channels[8];
   UNROLL for (int i = 0; i < 8; ++i) channels[i] = values[i / 4][i % 4] * all.normalizer();
   rows_of(args.out, tile, first_row, kMergeRows)
-      .store16((row - first_row) * args.out.row_stride + 16 * chunk,
-               pack_bf16<kRounding>(channels));
+      .store16((row - first_row) * args.out.row_stride + 16 * chunk, pack(channels));
   if (args.lse && chunk == 0) store_lse(args, tile, row, all);
 }
 

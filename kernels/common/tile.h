@@ -35,22 +35,32 @@ DEVICE u32 sequence_owning(Constant<u32>* starts, u32 sequences, u32 tile_index)
   return low;
 }
 
+struct RowRange {
+  u32 first;
+  u32 count;
+};
+
 // Lengths come from device memory and are not trusted: they are clamped to the tensors.
+DEVICE RowRange key_rows(const Arguments& args, u32 sequence) {
+  if (!args.cu_seqlens_k) return {0, args.k.rows};
+  const auto starts = (Constant<u32>*)args.cu_seqlens_k;
+  const u32 first = args.paging.table ? 0 : min(starts[sequence], args.k.rows);
+  return {first, min(starts[sequence + 1] - starts[sequence], args.k.rows - first)};
+}
+
 template <int kRows>
 DEVICE Tile locate_tile(const Arguments& args, u32 number) {
   const TilePlace place = place_of(args, number);
   u32 sequence = place.batch, index = place.index;
-  u32 q_begin = 0, q_end = args.q.rows, k_begin = 0, k_end = args.k.rows;
+  u32 q_begin = 0, q_end = args.q.rows;
   if (args.cu_seqlens_q) {
     const auto q_starts = (Constant<u32>*)args.cu_seqlens_q;
-    const auto k_starts = (Constant<u32>*)args.cu_seqlens_k;
     sequence = sequence_owning<kRows>(q_starts, args.sequences, index);
     index = min(index - first_tile_of<kRows>(q_starts, sequence), args.schedule.tiles_per_head);
     q_begin = min(q_starts[sequence], q_end);
     q_end = clamp(q_starts[sequence + 1], q_begin, q_end);
-    k_begin = args.paging.table ? 0 : min(k_starts[sequence], k_end);
-    k_end = k_begin + min(k_starts[sequence + 1] - k_starts[sequence], k_end - k_begin);
   }
+  const RowRange keys = key_rows(args, sequence);
   const int first_query = index * kRows, sequence_queries = q_end - q_begin;
   return {.batch = place.batch,
           .sequence = sequence,
@@ -60,8 +70,8 @@ DEVICE Tile locate_tile(const Arguments& args, u32 number) {
           .first_query = first_query,
           .queries = min(sequence_queries - first_query, kRows),
           .sequence_queries = sequence_queries,
-          .first_key_row = k_begin,
-          .keys = int(k_end - k_begin)};
+          .first_key_row = keys.first,
+          .keys = int(keys.count)};
 }
 
 // `count` of a tile's rows in q or out, from its row `first` on; the window ends with the tile.

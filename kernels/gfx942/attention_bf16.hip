@@ -28,6 +28,11 @@ DEVICE void load_queries(const Arguments& args, const Tile& tile, int first_row,
   }
 }
 
+// While the first loads fly. Left alone, the compiler would do it after the first barrier.
+DEVICE void zero_now(Outputs& o) {
+  UNROLL for (auto& slab : o) { UNROLL for (f32x4& four : slab) pin(four = 0); }
+}
+
 DEVICE void hide_unseen_keys(const Mask& mask, int first_row, int block, Scores& s) {
   const int first_key = block * kBlockKeys;
   if (__builtin_expect(first_key + kBlockKeys <= mask.keys_seen_by(first_row), true)) return;
@@ -62,20 +67,24 @@ DEVICE void attend(const Arguments& args) {
   Softmax<kRounding> softmax(args.scale_log2, args.lse);
   Queries q;
   Probabilities p;
-  Outputs o = {};
+  Outputs o;
 
+  // The trailing group loads its queries a phase later, so as not to hold up the leading group's.
   stager.fetch();
-  load_queries(args, tile, first_row, lane, q);
   if (trails) barrier();
+  load_queries(args, tile, first_row, lane, q);
+  zero_now(o);
   stager.commit();
-  barrier();
-  products.read_first_keys();
-  set_priority<1>();
 
   int block = blocks.first;
   do {
     Scores s;
-    if (block != blocks.first) products.weigh_values</*kKeysFollow=*/true>(p, o);
+    if (__builtin_expect(block == blocks.first, false)) {
+      products.start_with_keys();
+    } else {
+      products.start_with_values();
+      products.weigh_values</*kKeysFollow=*/true>(p, o);
+    }
     products.score_keys(q, s);
     barrier();
 
@@ -84,10 +93,8 @@ DEVICE void attend(const Arguments& args) {
     hide_unseen_keys(mask, first_row, block, s);
     softmax.step(s, p, o);
     stager.commit();
-    products.read_first_values();
-    set_priority<1>();
-    barrier();
   } while (++block < wave_end);
+  products.start_with_values();
   products.weigh_values</*kKeysFollow=*/false>(p, o);
   set_priority<0>();
 
@@ -113,7 +120,9 @@ DEVICE void attend(const Arguments& args) {
 #define KERNELS_FOR(name, rounding)                                                              \
   KERNEL(kThreads) attention_##name(Arguments args) { attend<rounding, ContiguousRows>(args); }  \
   KERNEL(kThreads) paged_attention_##name(Arguments args) { attend<rounding, PagedRows>(args); } \
-  KERNEL(kMergeThreads) merge_##name(Arguments args) { merge<kTileRows, rounding>(args); }
+  KERNEL(kMergeThreads) merge_##name(Arguments args) {                                           \
+    merge<kTileRows>(args, pack_bf16<rounding>);                                                 \
+  }
 
 KERNELS_FOR(rtne, Rounding::kNearestEven)
 KERNELS_FOR(rtna, Rounding::kNearestAway)

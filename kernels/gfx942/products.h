@@ -12,12 +12,17 @@ class Products {
   DEVICE explicit Products(const Lane& lane)
       : keys_(key_fragments(lane)), values_(value_fragments(lane)) {}
 
-  // One of these comes before each matrix phase, so that its first product need not wait for LDS.
-  DEVICE void read_first_keys() {
+  // A matrix phase starts with one of these, and so with a barrier. Only the first keys are staged
+  // too late to be read before it.
+  DEVICE void start_with_keys() {
+    set_priority<1>();
+    barrier();
     UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = keys_[i];
   }
-  DEVICE void read_first_values() {
+  DEVICE void start_with_values() {
     UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = values_[i];
+    set_priority<1>();
+    barrier();
   }
 
   template <bool kKeysFollow>

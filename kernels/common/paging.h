@@ -1,0 +1,52 @@
+// Finds a key's row of K or V through a page table.
+#pragma once
+
+#include "common/tile.h"
+
+namespace wavepair {
+
+// Pages may lie anywhere in 64 bits, so their loads have no window to give zeros. They read this.
+__attribute__((constant)) const u32x4 kZeroRow[24] = {};
+
+// One head's first `keys` keys, of one sequence.
+struct PagedSequence {
+  DEVICE PagedSequence(const Arguments& args, const Tensor& tensor, const Tile& tile, int keys)
+      : table(args.paging.table + tile.sequence * args.paging.table_stride),
+        table_bytes(4 * args.paging.page_size.divide(keys + args.paging.page_size.value - 1)),
+        head(tensor.address(0, tile.kv_head, 0)),
+        keys(keys) {}
+
+  u64 table;
+  u32 table_bytes;
+  u64 head;  // in page 0
+  int keys;
+};
+
+class PagePool {
+ public:
+  DEVICE PagePool(const Arguments& args, const Tensor& tensor)
+      : page_size_(args.paging.page_size),
+        last_page_(args.paging.pages - 1),
+        page_stride_(tensor.batch_stride),
+        row_stride_(tensor.row_stride) {}
+
+  // A load from memory.
+  DEVICE u32 page(const PagedSequence& sequence, u32 key) const {
+    return Window(sequence.table, sequence.table_bytes).load4(4 * page_size_.divide(key));
+  }
+
+  // The table is not trusted: its entries are clamped to the pool.
+  DEVICE u64 row(const PagedSequence& sequence, u32 page, u32 key) const {
+    const u64 in_pool = sequence.head + min(page, last_page_) * page_stride_ +
+                        u64(page_size_.remainder(key)) * row_stride_;
+    return int(key) < sequence.keys ? in_pool : u64(&kZeroRow);
+  }
+
+ private:
+  Divisor page_size_;
+  u32 last_page_;
+  u64 page_stride_;
+  u32 row_stride_;
+};
+
+}  // namespace wavepair
