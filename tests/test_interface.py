@@ -58,8 +58,7 @@ def ids(change):
         ({"out": K.clone()}, r"out has shape \(2, 10, 2, 16\)"),
         ({"out": Q.to("meta")}, "out is on meta"),
         ({"out": Q}, "out overlaps q"),
-        ({"out": V.view(-1)[: Q.numel() // 2].view(1, 6, 4, 16), "q": Q[:1], "k": K[:1], "v": V[:1]},
-         "out overlaps v"),
+        ({"q": Q[:, :, :2], "out": V[:, 4:]}, "out overlaps v"),
         ({"out": Q[:1].clone().expand_as(Q)}, "out has strides"),
     ],
     ids=ids,
@@ -108,7 +107,7 @@ def test_a_size_beyond_the_limits_is_refused_at_once(served_by, shape, message):
 
 
 def test_out_may_share_a_fused_buffer_with_the_inputs():
-    fused = torch.stack(normal_inputs(6, 6, heads=2, dim=16) + [torch.zeros(1, 6, 2, 16)], dim=2)
+    fused = torch.stack([*normal_inputs(6, 6, heads=2, dim=16), torch.zeros(1, 6, 2, 16)], dim=2)
     q, k, v, out = fused.bfloat16().unbind(2)
     assert wavepair.flash_attn_func(q, k, v, out=out) is out
     assert relative_error(out, attention(q, k, v)[0]) < 4e-3

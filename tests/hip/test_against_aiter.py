@@ -1,9 +1,9 @@
 """Our shipped binary beside AITER's, both in the simulator with its checks on."""
 
-import aiter_binaries
 import pytest
 import torch
 
+import aiter_binaries
 import wavepair
 from tests.support.activations import LAYERS, real_activations
 from tests.support.reference import attention, normal_inputs, relative_error
