@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import wavepair
-from wavepair import dispatcher, ledger
+from wavepair import dispatcher, ledger, settings, tuning
 
 # Tests run side by side, one to a core.
 torch.set_num_threads(1)
@@ -19,11 +19,17 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(monkeypatch):
+def fresh_process(request, monkeypatch):
     """No test inherits a setting, a remembered route or a logged reason."""
     monkeypatch.delenv("WAVEPAIR_PATH", raising=False)
     monkeypatch.delenv("WAVEPAIR_SIMULATE", raising=False)
+    monkeypatch.setenv("WAVEPAIR_TUNING", "off")
+    # Off a GPU the self-check costs about a second for each variant, and has tests of its own.
+    on_gpu = request.node.get_closest_marker("gpu")
+    monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "on" if on_gpu else "off")
     monkeypatch.setattr(ledger, "_said", set())
+    settings.check.cache_clear()
+    tuning._routes.cache_clear()
     dispatcher._route.cache_clear()
 
 

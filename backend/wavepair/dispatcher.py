@@ -1,14 +1,25 @@
 """Gives each call to the first path that accepts it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from wavepair import ledger, paths, routing, settings
+import torch
+
+from wavepair import ledger, paths, routing, self_check, settings
 from wavepair.call import Call, Operands, Result
+
+_WhyNot = Callable[[str, Call], str | None]
+_Route = tuple[str, paths.Path, Call]
+_UNCHECKED = "its self-check cannot run in a graph capture; make one such call before capturing"
 
 
 class UnsupportedCallError(RuntimeError):
     """The call is valid, but no permitted path can serve it."""
+
+
+class _CheckDueInCapture(Exception):
+    """Leaves `_route` without a result, since what is chosen for the graph must not be cached."""
 
 
 @dataclass(frozen=True)
@@ -23,37 +34,75 @@ class Explanation:
 
 
 def explain(call: Call, forced: str | None) -> Explanation:
-    declined = {}
-    for name in [forced] if forced else routing.order():
-        reason = paths.load(name).why_not(call)
-        if reason is None:
-            path = name if forced else _fastest(name, call, declined)
-            return Explanation(path, call.precision, declined)
-        declined[name] = reason
-    if call.precision == "fp8" and not forced:
-        return explain(call._replace(precision="native"), forced)
-    return Explanation(None, call.precision, declined)
-
-
-def _fastest(name: str, call: Call, declined: dict[str, str]) -> str:
-    """Follows the yields from a path that accepts the call, adding their reasons to `declined`."""
-    for rule in routing.yields(name, call):
-        if rule.to not in declined and paths.load(rule.to).why_not(call) is None:
-            declined[name] = f"{rule.to} is faster here: {rule.reason}"
-            return _fastest(rule.to, call, declined)
-    return name
+    settings.check()
+    return _choose(call, forced, _why_not)
 
 
 def dispatch(call: Call, operands: Operands) -> Result:
-    name, path, call = _route(call, settings.forced_path())
+    forced, device = settings.forced_path(), operands.q.device
+    try:
+        name, path, call = _route(call, forced, device)
+    except _CheckDueInCapture:
+        name, path, call = _route_in_capture(call, forced, device)
     result = path.run(call, operands)
     ledger.count(name)
     return result
 
 
+def _why_not(name: str, call: Call) -> str | None:
+    return paths.load(name).why_not(call) or self_check.why_disabled(name, call)
+
+
+def _choose(call: Call, forced: str | None, why_not: _WhyNot) -> Explanation:
+    declined: dict[str, str] = {}
+    for name in [forced] if forced else routing.order():
+        reason = why_not(name, call)
+        if reason is None:
+            path = name if forced else _fastest(name, call, declined, why_not)
+            return Explanation(path, call.precision, declined)
+        declined[name] = reason
+    if call.precision == "fp8" and not forced:
+        return _choose(call._replace(precision="native"), forced, why_not)
+    return Explanation(None, call.precision, declined)
+
+
+def _fastest(name: str, call: Call, declined: dict[str, str], why_not: _WhyNot) -> str:
+    """Follows the yields from a path that accepts the call, adding their reasons to `declined`."""
+    for rule in routing.yields(name, call):
+        if rule.to not in declined and why_not(rule.to, call) is None:
+            declined[name] = f"{rule.to} is faster here: {rule.reason}"
+            return _fastest(rule.to, call, declined, why_not)
+    return name
+
+
 @lru_cache(maxsize=4096)
-def _route(call: Call, forced: str | None) -> tuple[str, paths.Path, Call]:
+def _route(call: Call, forced: str | None, device: torch.device) -> _Route:
     choice = explain(call, forced)
+    served = call._replace(precision=choice.precision)
+    if choice.path and self_check.is_due(choice.path, served, device):
+        if self_check.is_capturing(device):
+            raise _CheckDueInCapture
+        if not self_check.passes(choice.path, served, device):
+            _route.cache_clear()  # other calls may have been routed to the same kernel
+            return _route(call, forced, device)
+    return _follow(choice, call, forced)
+
+
+def _route_in_capture(call: Call, forced: str | None, device: torch.device) -> _Route:
+    """Passes over unchecked kernels, unless nothing else could be captured."""
+
+    def why_not(name: str, call: Call) -> str | None:
+        unchecked = self_check.is_due(name, call, device)
+        return _why_not(name, call) or (_UNCHECKED if unchecked else None)
+
+    choice = _choose(call, forced, why_not)
+    if choice.path is None or (choice.path == "torch" and call.varlen):  # torch reads the lengths
+        choice = explain(call, forced)
+        ledger.say_once(f"capturing an unchecked {choice.path} kernel: {_UNCHECKED}")
+    return _follow(choice, call, forced)
+
+
+def _follow(choice: Explanation, call: Call, forced: str | None) -> _Route:
     if choice.path is None:
         setting = f"WAVEPAIR_PATH={forced}: " if forced else ""
         raise UnsupportedCallError(f"{setting}{choice}")

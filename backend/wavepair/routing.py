@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 
-from wavepair import config
+from wavepair import config, tuning
 from wavepair.call import Call
 from wavepair.paths.torch import sdpa_serves
 
@@ -32,6 +33,11 @@ def rules() -> list[Yield]:
 
 def yields(path: str, call: Call) -> Iterator[Yield]:
     """The rules under which `path` would rather leave this call to another."""
+    if measured := tuning.order(call):  # what this GPU measured replaces the shipped rules
+        for faster in takewhile(lambda name: name != path, measured):
+            if faster != "torch" or sdpa_serves(call):  # only its fused form is ever timed
+                yield Yield(path, faster, "measured by `wavepair tune`", {})
+        return
     for rule in rules():
         if rule.path == path and all(_meets(_fact(call, k), want) for k, want in rule.when.items()):
             yield rule

@@ -8,6 +8,9 @@ from functools import cache
 from wavepair import config, spelling
 
 _NAMES = (
+    "WAVEPAIR_FP8_MEAN_KEY",
+    "WAVEPAIR_FP8_ROTATE",
+    "WAVEPAIR_FP8_P",
     "WAVEPAIR_KEEP_16BIT",  # read by the plugins
     "WAVEPAIR_PATH",
     "WAVEPAIR_SELF_CHECK",
@@ -25,8 +28,9 @@ def check() -> None:
         ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
         if ours and name not in _NAMES:
             raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
-    for read in (forced_path, simulated_arch, self_check_is_on):
+    for read in (forced_path, simulated_arch, self_check_is_on, lean_p):
         read()
+    lean_p(), rotates_fp8(), removes_mean_key()
 
 
 def given() -> dict[str, str]:
@@ -54,6 +58,16 @@ def tuning_file() -> str:
 def lean_p() -> bool:
     """Whether an FP8 kernel that can may form P without an exponential, at slightly more error."""
     return _choice("WAVEPAIR_FP8_P", ("lean", "exact")) != "exact"
+
+
+def rotates_fp8() -> bool:
+    """Whether the gfx950 kernel rotates 16-bit Q and K before it quantizes them."""
+    return _choice("WAVEPAIR_FP8_ROTATE", ("on", "off")) != "off"
+
+
+def removes_mean_key() -> bool:
+    """Whether it also takes the mean from 16-bit keys, which costs one small launch."""
+    return _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove")) == "remove"
 
 
 def _choice(variable: str, allowed: Collection[str]) -> str | None:

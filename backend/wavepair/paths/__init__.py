@@ -17,5 +17,20 @@ class Path(Protocol):
         """Serves a call that `why_not` accepted."""
 
 
+class OurPath(Path, Protocol):
+    """A path that runs this project's own kernels, which the self-check covers."""
+
+    def kernel_name(self, call: Call) -> str:
+        """What serves an accepted call. A failed self-check disables everything of this name."""
+
+    def trials(self, sample: Call) -> list[Call]:
+        """Small calls like the sample that reach every kernel that any other sizes would."""
+
+
 def load(name: str) -> Path:
     return cast(Path, import_module(f"{__name__}.{name}"))
+
+
+def load_ours(name: str) -> OurPath | None:
+    path = load(name)
+    return cast(OurPath, path) if hasattr(path, "trials") else None

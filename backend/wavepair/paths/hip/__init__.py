@@ -1,5 +1,7 @@
 """The compiled HIP kernels, on an AMD GPU or in the simulator."""
 
+from dataclasses import replace
+
 from wavepair.call import Call, Operands, Result
 from wavepair.paths.hip import catalog, library, plan, simulated
 
@@ -17,6 +19,18 @@ def run(call: Call, operands: Operands) -> Result:
     for launch in launches:
         runtime.launch(launch)
     return result
+
+
+def kernel_name(call: Call) -> str:
+    kernel = catalog.find(call)
+    assert not isinstance(kernel, str), kernel
+    return kernel.code_object
+
+
+def trials(sample: Call) -> list[Call]:
+    """One compute unit takes every tile whole. Many split long rows, which are then merged."""
+    one, many = (replace(sample.chip, compute_units=units) for units in (1, 64))
+    return [sample._replace(chip=one), sample._replace(chip=many, len_q=37, len_k=2099)]
 
 
 def _runtime(call: Call) -> plan.Runtime:

@@ -34,6 +34,16 @@ def run(call: Call, operands: Operands) -> Result:
     return _runner()(call, operands)
 
 
+def kernel_name(call: Call) -> str:
+    """Each set of types and features is compiled apart."""
+    shape = f"{str(call.dtype).removeprefix('torch.')} {call.head_dim}/{call.head_dim_v}"
+    return f"[{', '.join([shape, *call.features, *['return_lse'] * call.return_lse])}]"
+
+
+def trials(sample: Call) -> list[Call]:
+    return [sample]
+
+
 @cache
 def _runner() -> Callable[[Call, Operands], Result]:
     from wavepair.paths.triton import kernels
