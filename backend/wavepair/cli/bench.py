@@ -1,0 +1,220 @@
+"""Compare speed and error with every installed peer."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavepair import accuracy, dispatcher, paths, routing, samples, self_check, settings
+from wavepair.call import Call, Operands
+from wavepair.cli import display, machine, ours, peers, plot, timing, workloads
+from wavepair.cli.machine import Machine
+from wavepair.cli.timing import Contender
+from wavepair.cli.worker import ChildError, Worker, one_line
+from wavepair.cli.workloads import Workload
+
+Row = dict[str, Any]
+
+_JUDGED_HEADS = 4
+_JUDGED_ROWS = 64  # at the start, the middle and the end
+_SIMULATED_TOKENS = 512
+
+
+def run(options: Namespace) -> dict[str, Any]:
+    if options.plot:
+        plot.check(options.plot)
+    with Worker(options.time_limit) as worker:
+        here = machine.inspect(worker)
+        if not here.chip.compute_units:
+            raise ValueError("bench needs a GPU; WAVEPAIR_SIMULATE=gfx942 compares errors without")
+        chosen, results, problems = _workloads(options, here), [], []
+        for workload in display.progress(chosen, (each.name for each in chosen)):
+            try:
+                result = worker.call(measure, workload, here, options.seconds)
+            except ChildError as error:
+                problems.append(f"{workload.name}: {error}")
+            else:
+                results.append(result)
+                problems += result.pop("problems")
+    report = {"machine": here.summary(), "workloads": results, "problems": problems}
+    if options.plot and results:
+        try:
+            plot.save(report, options.plot)
+        except OSError as error:  # the figures are still worth printing
+            problems.append(f"the plot was not saved: {error}")
+    return report
+
+
+def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]:
+    call, operands = _inputs(workload, here)
+    judge = partial(_error, _exact_patches(call, operands))
+    rows, skipped, problems, contenders = [], {}, [], []
+    for contender, row in _our_entries(call, operands, judge):
+        if row["error"] is None:
+            problems.append(f"{workload.name}: the output of {contender.name} is not finite")
+        contenders.append(contender)
+        rows.append(row)
+    for contender, precision, takes_rounding in peers.installed(call, operands):
+        try:
+            error = judge(contender)
+        except Exception as refusal:  # each library declines in its own way
+            skipped[contender.name] = one_line(refusal)
+        else:
+            contenders.append(contender)
+            rounding = call.rounding if takes_rounding else None
+            rows.append(_row(contender, None, precision, rounding, error))
+    problems += [f"{workload.name}: {why}" for why in _disabled_kernels(call)]
+
+    if not call.chip.simulated:
+        times = timing.interleaved(contenders, seconds, here.synchronize)
+        for row in rows:
+            time = times[row["name"]]
+            row |= {**time._asdict(), "tflops": _operations(call) / time.microseconds / 1e6}
+    shape = ("batch", "heads", "kv_heads", "len_q", "len_k", "head_dim", "head_dim_v", "causal")
+    return {
+        "name": workload.name,
+        "shape": {key: getattr(call, key) for key in shape},
+        "dtype": str(call.dtype).removeprefix("torch."),
+        "rounding": call.rounding,
+        "results": sorted(rows, key=lambda row: row["precision"] == "fp8"),
+        "skipped": skipped,
+        "problems": problems,
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    summary = report["machine"]
+    versions = ", ".join(f"{name} {v}" for name, v in summary["versions"].items() if v)
+    blocks = [f"{machine.headline(summary)}\n{versions}"]
+    for workload in report["workloads"]:
+        shape = " ".join(f"{key}={int(value)}" for key, value in workload["shape"].items())
+        ours_first = workload["results"][0]
+        rows = [_cells(row, ours_first) for row in workload["results"]]
+        heading = ["", "path", "rounding", "us", "spread", "TFLOP/s", "speed", "error"]
+        lines = [f"{workload['name']}: {workload['dtype']} {shape}"]
+        lines.append(display.table(heading, rows, numeric=range(3, 8)))
+        lines += [f"skipped {name}: {why}" for name, why in workload["skipped"].items()]
+        blocks.append("\n".join(lines))
+    if summary["simulated"]:
+        blocks.append("The simulator takes no timings, and runs only a corner of each shape.")
+    return "\n\n".join(blocks)
+
+
+def _workloads(options: Namespace, here: Machine) -> list[Workload]:
+    names = options.shapes or ([] if options.tensors else workloads.models())
+    chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
+    for name, call, _ in chosen:
+        if call.varlen or call.return_lse or call.precision == "fp8":
+            raise ValueError(
+                f"{name!r}: varlen, page_size, lse and fp8 are for `tune`; "
+                "`bench` runs dense calls, in both precisions"
+            )
+    if options.tensors:
+        chosen += workloads.captured(options.tensors, options.layout, here.chip, options.rounding)
+    return chosen
+
+
+def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
+    call = workload.call._replace(layout="bshd")
+    if call.chip.simulated:
+        len_q, len_k = (min(length, _SIMULATED_TOKENS) for length in (call.len_q, call.len_k))
+        heads = min(call.heads // call.kv_heads, 2)
+        call = call._replace(batch=1, heads=heads, kv_heads=1, len_q=len_q, len_k=len_k)
+    if not workload.captured:
+        return call, samples.operands(call, here.device)
+    q, k, v = workloads.captured_operands(workload, here.device)[:3]
+    k, v = (x[: call.batch, : call.len_k, : call.kv_heads] for x in (k, v))
+    return call, Operands(q[: call.batch, : call.len_q, : call.heads], k, v)
+
+
+def _our_entries(call: Call, operands: Operands, judge: Any) -> Iterator[tuple[Contender, Row]]:
+    """What a call would run, and also our best kernel if routing passes over it."""
+    forced = settings.forced_path()
+    for name, asked in (("wavepair", call), ("wavepair fp8", call._replace(precision="fp8"))):
+        choice = dispatcher.explain(asked, forced)
+        if asked.precision == "fp8" and not (choice.path and choice.precision == "fp8"):
+            continue
+        contender = ours.contender(name, asked, operands)
+        error = judge(contender)
+        choice = dispatcher.explain(asked, forced)  # a self-check may have just changed it
+        yield contender, _row(contender, choice.path, choice.precision, call.rounding, error)
+
+        own = [
+            p for p in routing.order() if paths.load_ours(p) and dispatcher.explain(asked, p).path
+        ]
+        if own and not forced and choice.path != own[0]:
+            contender = ours.contender(f"{name} on {own[0]}", asked, operands, own[0])
+            try:
+                error = judge(contender)
+            except dispatcher.UnsupportedCallError:  # `_disabled_kernels` reports it
+                continue
+            yield contender, _row(contender, own[0], asked.precision, call.rounding, error)
+
+
+def _disabled_kernels(call: Call) -> list[str]:
+    reasons = (
+        self_check.why_disabled(name, asked)
+        for name in routing.order()
+        for asked in (call, call._replace(precision="fp8"))
+        if paths.load(name).why_not(asked) is None
+    )
+    return [one_line(reason) for reason in reasons if reason]
+
+
+def _row(
+    contender: Contender,
+    path: str | None,
+    precision: str,
+    rounding: str | None,
+    error: float | None,
+) -> Row:
+    facts = {"name": contender.name, "path": path, "precision": precision, "rounding": rounding}
+    return {**facts, "microseconds": None, "spread": None, "tflops": None, "error": error}
+
+
+def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
+    """Indices into the output, with the float64 answer there. All of it would take minutes."""
+    heads = sorted({at * (call.heads - 1) // (_JUDGED_HEADS - 1) for at in range(_JUDGED_HEADS)})
+    kv_heads = [head // (call.heads // call.kv_heads) for head in heads]
+    rows = min(_JUDGED_ROWS, call.len_q)
+    patches = []
+    for first in sorted({0, (call.len_q - rows) // 2, call.len_q - rows}):
+        below = call.len_q - first - rows
+        keys = max(call.len_k - below, 0) if call.causal else call.len_k
+        index = slice(-1, None), slice(first, first + rows), heads
+        k, v = (x[-1:, :keys, kv_heads] for x in operands[1:3])
+        sizes = {"len_q": rows, "len_k": keys, "heads": len(heads), "kv_heads": len(heads)}
+        part = call._replace(batch=1, **sizes)  # type: ignore[arg-type]
+        patches.append((index, accuracy.exact(part, Operands(operands.q[index], k, v)).out))
+    return patches
+
+
+def _error(patches: list[tuple[Any, Tensor]], contender: Contender) -> float | None:
+    """None if it is not finite, which JSON could not hold."""
+    with contender.context():
+        out = contender.call()
+    result = torch.cat([out[index] for index, _ in patches], dim=1)
+    error = accuracy.relative_error(result, torch.cat([exact for _, exact in patches], dim=1))
+    return error if math.isfinite(error) else None
+
+
+def _operations(call: Call) -> float:
+    """Of the two products. Under a causal mask they count by area, so a square counts half."""
+    scores: float = call.len_q * call.len_k
+    if call.causal:
+        rows = min(call.len_q, call.len_k)
+        scores = rows * call.len_k - rows * rows / 2
+    return 2 * call.batch * call.heads * scores * (call.head_dim + call.head_dim_v)
+
+
+def _cells(row: Row, baseline: Row) -> list[str]:
+    times = ["-"] * 4
+    if time := row["microseconds"]:
+        speed = baseline["microseconds"] / time
+        times = [f"{time:,.1f}", f"{row['spread']:.1%}", f"{row['tflops']:.1f}", f"{speed:.2f}x"]
+    error = "not finite" if row["error"] is None else f"{row['error']:.2e}"
+    return [row["name"], row["path"] or "", row["rounding"] or "its own", *times, error]

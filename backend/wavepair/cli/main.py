@@ -1,0 +1,91 @@
+"""Parses the arguments, runs a command, and prints its report."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from wavepair import settings, tuning_file
+from wavepair.cli import bench, doctor, machine, tune, workloads
+from wavepair.cli.worker import ChildError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if the report lists problems, or 2 if the command could not run."""
+    options = _parser().parse_args(arguments)
+    try:
+        settings.check()
+        report = options.command.run(options)
+    except (ChildError, OSError, ValueError) as error:
+        print(f"wavepair: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    if options.json:
+        print(json.dumps(report, indent=2, allow_nan=False))
+    else:
+        print(options.command.render(report))
+        for problem in report["problems"]:
+            print(f"PROBLEM: {problem}")
+    return 1 if report["problems"] else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="wavepair", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=machine.version("wavepair") or "?")
+    commands = parser.add_subparsers(required=True, metavar="{doctor,bench,tune}")
+    parsers = {}
+    # A first call into AITER compiles for minutes.
+    for command, time_limit in ((doctor, 300), (bench, 1200), (tune, 1200)):
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        each = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        each.set_defaults(command=command)
+        each.add_argument("--json", action="store_true", help="print JSON in place of tables")
+        each.add_argument(
+            "--time-limit",
+            type=_seconds,
+            default=time_limit,
+            metavar="SECONDS",
+            help="for each check or shape (default: %(default)s)",
+        )
+        parsers[name] = each
+
+    for name, seconds in (("bench", 3), ("tune", 1)):
+        parsers[name].add_argument(
+            "shapes",
+            nargs="*",
+            metavar="SHAPE",
+            help=f"{workloads.SYNTAX}, or one of: {', '.join(workloads.models())}",
+        )
+        parsers[name].add_argument(
+            "--seconds",
+            type=_seconds,
+            default=seconds,
+            help="of timing for each contender on each shape (default: %(default)s)",
+        )
+        parsers[name].add_argument(
+            "--rounding",
+            type=str.lower,
+            choices=tuning_file.CHOICES["rounding"],
+            default="rtne",
+            help="from fp32 to bf16, on gfx942 (default: %(default)s)",
+        )
+    add = parsers["bench"].add_argument
+    add("--tensors", type=Path, metavar="FILE", help="captured q, k and v, in .pt or .safetensors")
+    add("--layout", choices=("bshd", "bhsd"), default="bshd", help="of the captured tensors")
+    add("--plot", type=Path, metavar="FILE", help="draw speed and error; .png, .svg or .pdf")
+    parsers["tune"].add_argument(
+        "--output", type=Path, metavar="FILE", help="default: the tuning file that calls read"
+    )
+    return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
