@@ -9,6 +9,7 @@ from cdnasim.semantics import (  # noqa: F401
     cross_lane,
     division,
     extremes,
+    fp8,
     global_memory,
     halves,
     lds,
