@@ -245,7 +245,8 @@ template <class Half>
 DEVICE f32x16 mfma_16bit(u32x4 a, u32x4 b, f32x16 c) {
   using Eight = Half __attribute__((ext_vector_type(8)));
   if constexpr (__is_same(Half, __bf16)) {
-    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(bits_as<Eight>(a), bits_as<Eight>(b), c, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(bits_as<Eight>(a), bits_as<Eight>(b), c, 0, 0,
+                                                   0);
   } else {
     return __builtin_amdgcn_mfma_f32_32x32x16_f16(bits_as<Eight>(a), bits_as<Eight>(b), c, 0, 0, 0);
   }
@@ -256,8 +257,11 @@ DEVICE f32x16 mfma_16bit(u32x4 a, u32x4 b, f32x16 c) {
 template <int kByte>
 DEVICE f32x16 mfma_fp8(u32x8 a, u32 a_scale, u32x8 b, u32 b_scale, f32x16 c) {
   using i32x8 = int __attribute__((ext_vector_type(8)));
-  return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bits_as<i32x8>(a), bits_as<i32x8>(b), c, 0,
-                                                         0, kByte, a_scale, 0, b_scale);
+  c = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bits_as<i32x8>(a), bits_as<i32x8>(b), c, 0, 0,
+                                                      kByte, a_scale, 0, b_scale);
+  // The compiler does not know that this result must not overlap its factors, so they outlive it.
+  asm volatile("" : "+v"(c) : "v"(a), "v"(a_scale), "v"(b), "v"(b_scale));
+  return c;
 }
 
 // c + a b for 16x16 matrices of e4m3, where a keeps two of every four values, at `places`.

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from wavepair import config
-from wavepair.call import Call
+from wavepair.call import FP8_DTYPES, Call
 
 _CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
 
@@ -15,7 +15,7 @@ class Kernel:
     arch: str
     code_object: str
     dtypes: list[str]
-    head_dims: list[int]
+    head_dims: list[list[int]]
     features: list[str]
     threads: int
     tile_rows: int
@@ -23,16 +23,20 @@ class Kernel:
     tile_cost: float
     merge_cost: float
     partial_cost: float
+    fp8: bool = False
+    persistent: bool = False
 
     @property
     def path(self) -> Path:
         return _CODE_OBJECTS / f"{self.code_object}.hsaco"
 
     def why_not(self, call: Call) -> str | None:
-        dtype = str(call.dtype).removeprefix("torch.")
-        if dtype not in self.dtypes:
-            return f"no {self.arch} kernel for {dtype}"
-        if [call.head_dim, call.head_dim_v] != self.head_dims:
+        if self.fp8 and call.precision != "fp8" and call.dtype not in FP8_DTYPES:
+            return f"the {self.arch} kernel is for precision='fp8'"
+        for dtype in (call.dtype, call.kv_dtype) if self.fp8 else (call.dtype,):
+            if (name := str(dtype).removeprefix("torch.")) not in self.dtypes:
+                return f"no {self.arch} kernel for {name}"
+        if [call.head_dim, call.head_dim_v] not in self.head_dims:
             return f"no {self.arch} kernel for head dims {call.head_dim}/{call.head_dim_v}"
         return call.lacks(*self.features)
 

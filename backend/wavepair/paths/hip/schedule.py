@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
 from wavepair.call import Call
 from wavepair.paths.hip import arguments
 from wavepair.paths.hip.arguments import divisor
@@ -12,6 +14,10 @@ from wavepair.paths.hip.catalog import Kernel
 MOST_PARTS_PER_CU = 2
 # Longest-first order evens out the end of the grid only if a section fills the GPU a few times.
 _SECTION_ROUNDS = 4
+# Persistent workgroups for each CU when tiles have lengths that the host cannot know.
+_RAGGED_ROUNDS = 4
+# How much longer than the best deal of tiles a deal may take, if it shares L2 better.
+_DEAL_SLACK = 1.01
 
 
 class Grid(NamedTuple):
@@ -44,6 +50,8 @@ def grid(kernel: Kernel, call: Call, rows: int) -> Grid:
     parts = _best_parts(kernel, tail, _ceil_div(call.len_k, kernel.block_keys), units)
     split = tail if parts > 1 else 0
     section_heads = 1 if equal else _section_heads(call, heads, tiles_per_head)
+    if kernel.persistent and call.causal and tiles > units == most_workgroups(call):
+        section_heads = _evenly_dealt_heads(kernel, call, heads, tiles_per_head)
     schedule = arguments.Schedule(
         whole_tiles=tiles - split,
         split_tiles=divisor(max(split, 1)),
@@ -55,6 +63,11 @@ def grid(kernel: Kernel, call: Call, rows: int) -> Grid:
         equal_tiles=equal,
     )
     return Grid(schedule, tiles - split, split, parts)
+
+
+def most_workgroups(call: Call) -> int:
+    """Of a persistent kernel. With several for each CU, the hardware evens out their lengths."""
+    return call.chip.compute_units * (_RAGGED_ROUNDS if call.varlen and call.batch > 1 else 1)
 
 
 def _best_parts(kernel: Kernel, tail: int, blocks: int, units: int) -> int:
@@ -74,6 +87,24 @@ def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
     step = call.chip.xcds * (call.heads // call.kv_heads)
     fewest = _SECTION_ROUNDS * call.chip.compute_units / tiles_per_head
     return next((n for n in range(step, heads, step) if n >= fewest and heads % n == 0), heads)
+
+
+def _evenly_dealt_heads(kernel: Kernel, call: Call, heads: int, tiles_per_head: int) -> int:
+    """The smallest section whose causal tiles add up evenly, dealt as in kernels/gfx950/queue.h."""
+    units, step = call.chip.compute_units, call.chip.xcds * (call.heads // call.kv_heads)
+    first_rows = kernel.tile_rows * torch.arange(tiles_per_head - 1, -1, -1, device="cpu")
+    keys = (first_rows + kernel.tile_rows + call.len_k - call.len_q).clamp(0, call.len_k)
+    costs = (keys / kernel.block_keys + kernel.tile_cost) * (first_rows < call.len_q)
+
+    def longest(section: int) -> float:
+        jobs = costs.repeat_interleave(section).repeat(heads // section)
+        rounds = torch.constant_pad_nd(jobs, (0, -len(jobs) % (2 * units))).view(-1, 2, units)
+        forwards, backwards = rounds.sum(0)
+        return (forwards + backwards.flip(0)).max().item()
+
+    enough = _DEAL_SLACK * longest(heads)
+    sections = (n for n in range(step, heads, step) if heads % n == 0)
+    return next((n for n in sections if longest(n) <= enough), heads)
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -1,0 +1,117 @@
+"""Packs a call's tensors into the argument that every attention kernel takes."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wavepair.call import TOKEN_LIMIT, Call, Operands, empty_output
+from wavepair.paths.hip import arguments, schedule
+from wavepair.paths.hip.arguments import divisor
+from wavepair.paths.hip.catalog import Kernel
+
+_MOST_ROW_STRIDE_BYTES = 1 << 25  # a wave reaches up to 64 rows with one 32-bit offset
+_LOAD_BYTES = 16
+
+# kernels/common/merge.h and results.h
+_MERGE_THREADS = 256
+_MERGE_ROWS = 16
+_PARTIAL_ROW_FLOATS = 128 + 4
+
+
+class Launch(NamedTuple):
+    code_object: Path
+    kernel: str
+    workgroups: int
+    threads: int
+    arguments: bytes
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+
+
+class Packed(NamedTuple):
+    kernel: Kernel
+    grid: schedule.Grid
+    arguments: arguments.Arguments
+    reads: tuple[Tensor, ...]
+    writes: tuple[Tensor, ...]
+
+    def launch(self, name: str, workgroups: int, threads: int) -> Launch:
+        """With the arguments as they are now."""
+        shared = bytes(self.arguments), self.reads, self.writes
+        return Launch(self.kernel.path, name, workgroups, threads, *shared)
+
+    def merges(self, name: str) -> list[Launch]:
+        workgroups = self.grid.split_tiles * self.kernel.tile_rows // _MERGE_ROWS
+        return [self.launch(name, workgroups, _MERGE_THREADS)] if workgroups else []
+
+
+def addressable(call: Call, operands: Operands) -> Operands:
+    """With an `out`, and with copies of the views that the kernels cannot use as they are."""
+    q, k, v = (x if _addressable(x) else _fresh_copy(x) for x in operands[:3])
+    if operands.out is not None and not _addressable(operands.out):
+        operands = operands._replace(out=None)
+    return operands._replace(q=q, k=k, v=v, out=empty_output(call, operands))
+
+
+def pack(
+    kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None, packed: arguments.Arguments
+) -> Packed:
+    """Fills the fields of `packed` that all kernels share. The operands are addressable."""
+    q, k, v, out, starts_q, starts_k, table = operands[:7]
+    assert out is not None
+    grid = schedule.grid(kernel, call, q.shape[-3])
+    shape = (grid.partials, kernel.tile_rows, _PARTIAL_ROW_FLOATS)
+    partials = q.new_empty(shape, dtype=torch.float32) if grid.partials else None
+
+    packed.q, packed.k, packed.v, packed.out = map(describe, (q, k, v, out))
+    packed.lse, packed.partials = _address(lse), _address(partials)
+    packed.cu_seqlens_q, packed.cu_seqlens_k = _address(starts_q), _address(starts_k)
+    packed.schedule = grid.schedule
+    packed.heads = divisor(call.heads)
+    packed.heads_per_kv_head = divisor(call.heads // call.kv_heads)
+    packed.sequences = call.batch
+    packed.causal = call.causal
+    packed.scale_log2 = call.scale * math.log2(math.e)
+    if table is not None:
+        packed.paging = arguments.Paging(
+            table.data_ptr(), 4 * table.stride(0), divisor(call.page_size), k.shape[0]
+        )
+        packed.k.rows = packed.v.rows = min(table.shape[1] * call.page_size, TOKEN_LIMIT)
+    reads = present(q, k, v, starts_q, starts_k, table)
+    return Packed(kernel, grid, packed, reads, present(out, lse, partials))
+
+
+def describe(x: Tensor) -> arguments.Tensor:
+    batch_stride, row_stride, head_stride = _byte_strides(x)
+    return arguments.Tensor(x.data_ptr(), batch_stride, head_stride, row_stride, x.shape[-3])
+
+
+def _byte_strides(x: Tensor) -> list[int]:
+    """Of batch, row and head. An axis of size 1 may carry any stride, so it is given a row's."""
+    item = x.element_size()
+    row_bytes = x.shape[-1] * item
+    axes = zip(x.shape[:-1], x.stride(), strict=False)
+    strides = [stride * item if size > 1 else row_bytes for size, stride in axes]
+    return strides if x.dim() == 4 else [0, *strides]
+
+
+def _addressable(x: Tensor) -> bool:
+    """Whether the kernels can use this view as it is."""
+    batch_stride, row_stride, head_stride = _byte_strides(x)
+    aligned = (x.data_ptr() | batch_stride | row_stride | head_stride) % _LOAD_BYTES == 0
+    return aligned and x.shape[-1] * x.element_size() <= row_stride <= _MOST_ROW_STRIDE_BYTES
+
+
+def _fresh_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def present(*tensors: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(x for x in tensors if x is not None)

@@ -1,0 +1,41 @@
+// Power-of-two scales, which the matrix unit applies for free. A scale is a byte e, worth
+// 2^(e - 127). A query has its own; the keys of a block share one, and so do its values.
+#pragma once
+
+#include "gfx950/arguments.h"
+#include "gfx950/geometry.h"
+
+namespace wavepair {
+
+constexpr u32 kUnitScale = 127;
+
+// A block's two scales share a word.
+constexpr int kKeyScaleByte = 0;
+constexpr int kValueScaleByte = 1;
+__attribute__((constant)) const u32 kUnitScales = kUnitScale * 0x0101;
+
+// The scale that takes `largest` into [128, 256). It leaves room for 2^-8 more.
+DEVICE u32 scale_for(float largest) { return max(bits_as<u32>(largest) >> 23, 16u) - 7; }
+
+// Packed sequences have a batch stride of one word, which numbers their blocks as tile.h does.
+DEVICE u64 scales_address(const Fp8Arguments& args, const Tile& tile) {
+  return args.scales.address(tile.sequence, tile.kv_head, tile.first_key_row / kBlockKeys);
+}
+
+class BlockScales {
+ public:
+  DEVICE BlockScales(const Fp8Arguments& args, const Tile& tile) {
+    const bool exist = args.scales.base && tile.keys > 0;
+    words_ = (Constant<u32>*)(exist ? scales_address(args, tile) : u64(&kUnitScales));
+    last_ = exist ? u32(tile.keys - 1) / kBlockKeys : 0;
+  }
+
+  // Words past the last block were never written, and might hold the scale that means NaN.
+  DEVICE u32 operator[](u32 block) const { return words_[min(block, last_)]; }
+
+ private:
+  Constant<u32>* words_;
+  u32 last_;
+};
+
+}  // namespace wavepair
