@@ -5,7 +5,7 @@ from cdnasim.timing.compute_unit import Run, run
 from cdnasim.timing.memory_path import Company
 from cdnasim.timing.operations import Cause
 from cdnasim.timing.parameters import TABLES, Parameters, assumed, parameters
-from cdnasim.timing.profile import Profile, profile
+from cdnasim.timing.profile import Profile, matrix_spans, profile
 from cdnasim.timing.trace import Trace, record
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "assumed",
     "launch_overhead",
     "makespan",
+    "matrix_spans",
     "parameters",
     "profile",
     "record",

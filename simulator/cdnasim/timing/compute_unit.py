@@ -19,6 +19,7 @@ from cdnasim.timing.parameters import Parameters, parameters
 from cdnasim.timing.trace import Stream, Trace
 
 _MOST_IN_FLIGHT = {"vmcnt": 63, "lgkmcnt": 15}  # what the counters can hold
+_FETCH_BYTES_PER_SLOT = 8
 _RANKS = 8  # four priorities, with and without a matrix instruction
 
 
@@ -94,7 +95,7 @@ class _Wave:
     priority: int = 0
     held_by: int = Cause.FETCH
     fetch: int = -1
-    fetched_ahead: bool = False  # it has idled in this fetch, which gave the next time to arrive
+    next_fetch_at: int = 0
     fresh_scalars: int = 0  # written by vector instructions, and not yet visible
     fresh_until: int = 0
     # When each of its requests completes, oldest first.
@@ -109,6 +110,7 @@ class _ComputeUnit:
         self._lds, self._memory = LdsPath(chip), MemoryPath(chip, company, trace.buffers)
         self._simds = [_Simd() for _ in range(SIMDS)]
         self._straddle_cycles = whole_slots(chip.straddle_cycles)
+        self._fetch_cycles = SLOT * int(chip.fetch_bytes) // _FETCH_BYTES_PER_SLOT
         self._packed_gap = whole_slots(chip.packed_gap_cycles)
         self._ready: list[int] = []  # a heap of (time, rank, age), packed into one integer
         self._waiting: deque[_Workgroup] = deque()
@@ -135,7 +137,6 @@ class _ComputeUnit:
             operation = wave.log.operations[wave.position]
             earliest = self._earliest(wave, operation, now)
             if earliest > now:
-                wave.fetched_ahead = True
                 heapq.heappush(ready, key + whole_slots(earliest - now) * count * _RANKS)
             else:
                 self._issue(wave, operation, now)
@@ -155,8 +156,8 @@ class _ComputeUnit:
         """Makes the wave's next instruction a candidate from `time` on."""
         operation = wave.log.operations[wave.position]
         if operation.fetch != wave.fetch:
-            wave.fetch, wave.fetched_ahead = operation.fetch, False
-        if operation.straddles and not wave.fetched_ahead:
+            wave.fetch, wave.next_fetch_at = operation.fetch, time + self._fetch_cycles
+        if operation.straddles and time < wave.next_fetch_at:
             time += self._straddle_cycles
             wave.held_by = Cause.FETCH
         rank = 2 * (3 - wave.priority) + (operation.kind != ops.MATRIX)
@@ -181,7 +182,7 @@ class _ComputeUnit:
             )
         elif kind == ops.LDS:
             limits = (
-                (self._lds.accepts_at(wave.log.simd // 2), Cause.LDS_QUEUE),
+                (self._lds.accepts_at(wave.log.simd // 2, operation.detail == 0), Cause.LDS_QUEUE),
                 (_falls_to(wave.lds_done, _MOST_IN_FLIGHT["lgkmcnt"] - 1), Cause.LDS_QUEUE),
                 (simd.memory_free, Cause.OTHER_PORT),
             )
@@ -250,7 +251,6 @@ class _ComputeUnit:
             self._retire(wave, now)
             return
         log.ended.append(end)
-        wave.fetched_ahead |= end > now + SLOT
         self._queue(wave, end)
 
     def _request(self, wave: _Wave, operation: Operation, now: int) -> None:
@@ -279,7 +279,6 @@ class _ComputeUnit:
         time = now + whole_slots(self._chip.barrier_cycles)
         for wave in workgroup.at_barrier:
             wave.log.ended.append(time)
-            wave.fetched_ahead = True
             self._queue(wave, time)
         workgroup.at_barrier.clear()
 

@@ -72,8 +72,9 @@ class LdsPath:
             return self._costs[touches[0].pattern]
         return BankCost(*map(sum, zip(*(self._costs[x.pattern] for x in touches), strict=True)))
 
-    def accepts_at(self, pair: int) -> float:
-        return max(self._queues[pair][0], self._send_free[pair])
+    def accepts_at(self, pair: int, is_write: bool) -> float:
+        """The queue holds no data, so a write stays in its wave until the queue is empty."""
+        return max(self._queues[pair][-1 if is_write else 0], self._send_free[pair])
 
     def request(self, now: int, pair: int, send_cycles: int, touches: tuple[Touch, ...]) -> float:
         """Returns when the instruction's counter falls. `send_cycles` is for its data alone."""

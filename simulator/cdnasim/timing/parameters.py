@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ASSUMED = "assumed"
-FITTED = "fitted"  # to AITER's published cycles
+FITTED = "fitted"  # to the published cycles of other people's attention loops
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Parameters:
     vector_to_scalar_cycles: float  # until the scalar unit sees a vector instruction's result
     taken_branch_cycles: float  # from the branch to its target
     fetch_bytes: float
-    straddle_cycles: float  # an instruction that spans two fetches
+    straddle_cycles: float  # an instruction that spans two fetches, in a run of 8-byte ones
     barrier_cycles: float  # from the last wave's arrival to the next instruction
     register_send_cycles: float  # per data register of an LDS write or a store
 
@@ -128,7 +128,7 @@ _GFX950 = {
     "matrix_port_cycles": Entry(8, "GCO"),
     "wide_matrix_port_cycles": Entry(12, ASSUMED),  # LLVM's rule, which it calls approximate
     "packed_gap_cycles": Entry(12, "GCO"),
-    "register_return_cycles": Entry(1.5, FITTED),
+    "register_return_cycles": Entry(1, FITTED),
     "scale_prefix_cycles": Entry(4, ASSUMED),
     "vector_to_scalar_cycles": Entry(16, ASSUMED),
     "taken_branch_cycles": Entry(24, "ALN"),
