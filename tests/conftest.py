@@ -1,5 +1,7 @@
 from collections import Counter
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,6 +11,13 @@ from wavepair import dispatcher, ledger, settings, tuning
 
 # Tests run side by side, one to a core.
 torch.set_num_threads(1)
+
+# Triton chooses between compiling and interpreting as each kernel is defined, its own included.
+# The variable is then removed, so that only a test that sets it again sends calls to Triton.
+if not torch.cuda.is_available() and find_spec("triton"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        import_module("wavepair.paths.triton.kernels")
 
 
 def pytest_collection_modifyitems(items):
@@ -21,6 +30,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_process(request, monkeypatch):
     """No test inherits a setting, a remembered route or a logged reason."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("WAVEPAIR_FP8_P", raising=False)
     monkeypatch.delenv("WAVEPAIR_PATH", raising=False)
     monkeypatch.delenv("WAVEPAIR_SIMULATE", raising=False)
     monkeypatch.setenv("WAVEPAIR_TUNING", "off")

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     batch: Any  # for a paged cache, from one page to the next
     token: Any
     head: Any
+    tokens: Any  # a size, not a stride
 
 
 class Table(NamedTuple):
@@ -38,6 +39,19 @@ class Table(NamedTuple):
     batch: Any
     head: Any
     entry: Any
+
+
+class Pages(NamedTuple):
+    """A block table."""
+
+    base: Any
+    stride: Any
+    keys: Any  # that one of its rows can name
+    pool: Any  # pages in the cache
+
+
+class CompileError(RuntimeError):
+    """This Triton cannot build the kernel. Nothing was launched."""
 
 
 class Constants:
@@ -52,7 +66,7 @@ class Constants:
 def rows(x: Tensor) -> Rows:
     """Of an aligned [B, S, H, D] or [T, H, D] tensor."""
     strides = x.stride()
-    return Rows(x, *strides[:3]) if len(strides) == 4 else Rows(x, 0, *strides[:2])
+    return Rows(x, strides[0] if len(strides) == 4 else 0, strides[-3], strides[-2], x.shape[-3])
 
 
 def is_aligned(x: Tensor) -> bool:
@@ -76,14 +90,20 @@ class Kernel:
 
     def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
         if INTERPRETED:
-            self.function[(programs,)](*arguments, self.variant)
+            import numpy
+
+            with numpy.errstate(all="ignore"):  # the kernels rely on IEEE infinities
+                self.function[(programs,)](*arguments, self.variant)
         elif device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self.launch(device, programs, *arguments)
         else:
             compiled = self._loaded.get(device.index) or self._load(device.index, arguments)
             stream = triton.runtime.driver.active.get_current_stream(device.index)
-            compiled[programs, 1, 1](*arguments, self.variant, stream=stream)
+            compiled.run(
+                programs, 1, 1, stream, compiled.function, compiled.packed_metadata,
+                None, None, None, *arguments, self.variant,
+            )  # fmt: skip
 
     def compile(self, target: GPUTarget, arguments: tuple[Any, ...]) -> CompiledKernel:
         """Needs no GPU; the arguments give only their types."""
@@ -96,7 +116,11 @@ class Kernel:
             constants,
             {path: [["tt.divisibility", n]] for path, n in _divisors(arguments)},
         )
-        return triton.compile(source, target, self.options)
+        try:
+            return triton.compile(source, target, self.options)
+        except (triton.TritonError, RuntimeError) as error:
+            name = f"{self.function.__module__} for {target.arch}"
+            raise CompileError(f"Triton {triton.__version__} cannot compile {name}") from error
 
     def _load(self, index: int, arguments: tuple[Any, ...]) -> CompiledKernel:
         def build() -> CompiledKernel:
@@ -132,8 +156,12 @@ def _type_of(x: Any) -> Any:
         return "constexpr"
     if isinstance(x, Tensor):
         return f"*{TRITON_DTYPES[x.dtype].name}".replace("int32", "i32")
-    if isinstance(x, (Rows, Table)):
-        return type(x)(_type_of(x.base), "i64", "i64", "i64")
+    if isinstance(x, Rows):
+        return Rows(_type_of(x.base), "i64", "i64", "i64", "i32")
+    if isinstance(x, Table):
+        return Table(_type_of(x.base), "i64", "i64", "i64")
+    if isinstance(x, Pages):
+        return Pages(_type_of(x.base), "i64", "i32", "i32")
     if isinstance(x, (int, float)):
         return "i32" if isinstance(x, int) else "fp32"
     return x.signature()

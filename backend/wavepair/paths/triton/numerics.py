@@ -1,9 +1,10 @@
-"""`convert`, `dot` and `steps`: three operations that Triton's interpreter gets wrong.
+"""Constants, types, and the three operations that Triton's interpreter gets wrong.
 
 It multiplies bf16 as integers, truncates to bf16, drops the carry when it rounds to FP8, and with
 NumPy 2.4 cannot loop to a run-time bound. Compiled kernels get Triton's own operations.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,10 @@ import triton
 import triton.language as tl
 
 INTERPRETED = triton.knobs.runtime.interpret
+
+INF = tl.constexpr(math.inf)
+LN_2 = tl.constexpr(math.log(2))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 TRITON_DTYPES = {
     torch.float32: tl.float32,

@@ -1,6 +1,5 @@
 """The portable kernel: online softmax in plain Triton, for AMD, NVIDIA and the interpreter."""
 
-import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -9,17 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_lse
+from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
 from wavepair.paths.triton import quantize, tiles
-from wavepair.paths.triton.launch import Constants, Kernel, Rows, Table, rows
-from wavepair.paths.triton.numerics import convert, dot, steps
+from wavepair.paths.triton.launch import Constants, Kernel, Pages, Rows, Table, rows
+from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-LN_2 = tl.constexpr(math.log(2))
-INF = tl.constexpr(math.inf)
 _DESCALE_BLOCK = tl.constexpr(quantize.BLOCK)
-_FAR = 1 << 30  # a wider window is no window, and would overflow an int32
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,7 @@ class _Variant(Constants):
     dim_v: int
     width_v: int
     fp8: bool  # both products
+    quantized: bool  # K and V, by this call
     lift: int  # P is scaled by 2^lift, towards the top of its format's range
     left: bool
     right: bool
@@ -46,41 +42,39 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
         None if x is None else Table(x, *x.stride(), 0)
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
-    kernel, matrix_dtype = _plan(call)
+    kernel, matrix_dtype, tile_rows = _plan(call)
     if matrix_dtype != call.dtype:
-        which = "q" if call.kv_dtype in FP8_DTYPES else "qkv"
-        for at, (data, descale) in enumerate(
-            quantize.quantize(call, operands, matrix_dtype, which)
-        ):
+        quantized = quantize.quantize(call, operands, matrix_dtype, call.kv_dtype in FP8_DTYPES)
+        for at, (data, descale) in enumerate(quantized):
             tensors[at], descales[at] = data, Table(descale, *descale.stride())
     lse = empty_lse(operands.q) if call.return_lse else None
-    pages = operands.block_table
     left, right = call.window[0], 0 if call.causal else call.window[1]
     kernel.launch(
-        out.device, call.batch * call.heads * -(-call.len_q // _tile(call).rows),
+        out.device, call.batch * call.heads * -(-call.len_q // tile_rows),
         *map(rows, tensors), rows(out), *descales,
         None if lse is None else Table(lse, 0 if call.varlen else lse.stride(0), lse.stride(-2), 1),
-        operands.cu_seqlens_q, operands.cu_seqlens_k,
-        None if pages is None else Table(pages, pages.stride(0), 0, 1), call.page_size,
-        call.len_q, min(call.len_k, _FAR), call.heads, call.heads // call.kv_heads,
-        float(call.scale), float(call.softcap), min(left, _FAR), min(right, _FAR),
+        operands.cu_seqlens_q, operands.cu_seqlens_k, _pages(call, operands),
+        call.len_q, call.heads, call.heads // call.kv_heads,
+        float(call.scale), float(call.softcap), left, right,
     )  # fmt: skip
     return Result(out, lse)
 
 
-@lru_cache(maxsize=4096)
-def _tile(call: Call) -> tiles.Tile:
-    return tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
+def _pages(call: Call, operands: Operands) -> Pages | None:
+    if (table := operands.block_table) is None:
+        return None
+    keys = min(table.shape[1] * call.page_size, TOKEN_LIMIT - 1)
+    return Pages(table, table.stride(0), keys, operands.k.shape[0])
 
 
 @lru_cache(maxsize=4096)
-def _plan(call: Call) -> tuple[Kernel, torch.dtype]:
-    """The kernel, and the type that it multiplies in."""
+def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
+    """The kernel, the type that it multiplies in, and the rows of its tile."""
     dtype = (call.precision == "fp8" and tiles.fp8_dtype(call.chip)) or call.dtype
-    tile = _tile(call)
+    tile = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
     lead = 1 << (call.head_dim.bit_length() - 1)
     variant = _Variant(
-        f"{call.dtype} {call.kv_dtype} {dtype} {call.varlen} {call.page_size > 0} {call.return_lse}",
+        str((call.dtype, call.kv_dtype, dtype, call.varlen, call.page_size > 0, call.return_lse)),
         tile.rows,
         tile.keys,
         call.head_dim,
@@ -89,13 +83,14 @@ def _plan(call: Call) -> tuple[Kernel, torch.dtype]:
         dim_v=call.head_dim_v,
         width_v=triton.next_power_of_2(call.head_dim_v),
         fp8=dtype in FP8_DTYPES,
+        quantized=dtype in FP8_DTYPES and call.kv_dtype != dtype,
         lift=0 if dtype == torch.bfloat16 else quantize.top_exponent(dtype),
         left=call.window[0] >= 0,
         right=call.causal or call.window[1] >= 0,
         softcap=call.softcap > 0,
         xcds=1 if call.varlen else call.chip.xcds,  # uneven sequences would leave dies idle
     )
-    return _kernel(variant, tile), dtype
+    return _kernel(variant, tile), dtype, tile.rows
 
 
 @cache
@@ -110,16 +105,20 @@ def _kernel(variant: _Variant, tile: tiles.Tile) -> Kernel:
 def _attend(
     q: Rows, k: Rows, v: Rows, out: Rows,
     q_descale: Table, k_descale: Table, v_descale: Table, lse: Table,
-    starts_q: tl.tensor, starts_k: tl.tensor, pages: Table, page_size: int,
-    max_len_q: int, max_len_k: int, heads: int, group: int,
+    starts_q: tl.tensor, starts_k: tl.tensor, pages: Pages,
+    max_len_q: int, heads: int, group: int,
     scale: float, softcap: float, left: int, right: int, variant: tl.constexpr,
 ) -> None:  # fmt: skip
     job = _job(variant.xcds)
     row_tiles = tl.cdiv(max_len_q, variant.rows)
     sequence, head = job // row_tiles // heads, job // row_tiles % heads
     first_row = (row_tiles - 1 - job % row_tiles) * variant.rows  # the longest causal tile first
-    first_q, len_q = extent(starts_q, sequence, max_len_q)
-    first_k, len_k = extent(starts_k, sequence, max_len_k)
+    first_q, len_q = extent(starts_q, sequence, q.tokens)
+    first_k, len_k = extent(starts_k, sequence, k.tokens if pages is None else 2**31 - 1)
+    if pages is not None:
+        len_k = tl.minimum(len_k, pages.keys)
+    if variant.quantized:  # only as far as max_seqlen_k
+        len_k = tl.minimum(len_k, k_descale.head.to(tl.int32) * _DESCALE_BLOCK)
     if first_row >= len_q:
         return
 
@@ -149,9 +148,7 @@ def _attend(
             present = key < len_k
             if variant.left:  # a cache may have freed what lies left of the window
                 present &= key >= diagonal - left
-            k_rows, v_rows = _locate(
-                k, v, sequence, head // group, first_k, key, present, pages, page_size
-            )
+            k_rows, v_rows = _locate(k, v, pages, sequence, head // group, first_k, key, present)
             scores = _scores(q_lead, q_rest, k_rows, present if masked else None, variant)
             if k_descale is not None:
                 scores *= q_unit * _descale(k_descale, sequence, head // group, first_key)
@@ -198,8 +195,8 @@ def _key_ranges(
     """The keys that some row sees, and within them the whole steps that every row sees."""
     start, inner_start, inner_end, end = 0, 0, len_k, len_k
     if variant.right:
-        end = tl.maximum(tl.minimum(diagonal + variant.rows + right, len_k), 0)
-        inner_end = tl.maximum(tl.minimum(diagonal + 1 + right, len_k), 0)
+        end = tl.maximum(tl.minimum(diagonal + variant.rows, len_k - right) + right, 0)
+        inner_end = tl.maximum(tl.minimum(diagonal + 1, len_k - right) + right, 0)
     inner_end = inner_end // variant.keys * variant.keys
     if variant.left:
         start = tl.maximum(diagonal - left, 0) // variant.keys * variant.keys
@@ -211,15 +208,16 @@ def _key_ranges(
 
 @triton.jit
 def _locate(
-    k: Rows, v: Rows, sequence: tl.tensor, head: tl.tensor, first: tl.tensor, key: tl.tensor,
-    present: tl.tensor, pages: Table, page_size: tl.tensor,
+    k: Rows, v: Rows, pages: Pages, sequence: tl.tensor, head: tl.tensor, first: tl.tensor,
+    key: tl.tensor, present: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """Where each key's row begins, in K and in V."""
     if pages is None:
         page, slot = sequence, first + key
     else:
-        entry = pages.base + sequence.to(tl.int64) * pages.batch + key // page_size
-        page, slot = tl.load(entry, present, 0), key % page_size
+        entry = pages.base + sequence.to(tl.int64) * pages.stride + key // k.tokens
+        page = tl.minimum(tl.maximum(tl.load(entry, present, 0), 0), pages.pool - 1)
+        slot = key % k.tokens
     slot = slot.to(tl.int64)
     return head_of(k, page, head) + slot * k.token, head_of(v, page, head) + slot * v.token
 

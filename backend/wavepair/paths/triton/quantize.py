@@ -10,7 +10,7 @@ the others and leaves their product as it was. NaN and Inf become NaN, and move 
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,60 +19,54 @@ from torch import Tensor
 
 from wavepair.call import Call, Operands
 from wavepair.paths.triton.launch import Constants, Kernel, Rows, rows
-from wavepair.paths.triton.numerics import convert, dot
+from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
 
 BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
+WARPS, PER_UNIT = 8, 2
 
 
 class Quantized(NamedTuple):
-    data: Tensor  # shaped as the input, unless transposed
+    data: Tensor  # shaped as the input
     descale: Tensor  # fp32 [B, H, blocks]; entries past a sequence's end are not written
 
 
-def quantize(
-    call: Call, operands: Operands, dtype: torch.dtype, which: str, transpose_v: bool = False
-) -> list[Quantized]:
-    """Quantizes the tensors that `which` names, in order: "qkv", "kv" or "q".
-
-    The operands are aligned and not paged. "kv" leaves the rotation of Q to the caller, and "q"
-    rotates nothing. With `transpose_v`, V comes as [B, H, blocks, D, BLOCK], padded with zeros
-    and with each block's keys in `operand_order`.
-    """
-    arguments: list[Rows | Tensor | None] = []
-    results, programs = [], []
-    for name, x, length, heads in (
-        ("q", operands.q, call.len_q, call.heads),
-        ("k", operands.k, call.len_k, call.kv_heads),
-        ("v", operands.v, call.len_k, call.kv_heads),
-    ):
-        blocks = -(-length // BLOCK)
-        programs.append(call.batch * heads * blocks if name in which else 0)
-        if name not in which:
-            arguments += None, None, None
-            continue
-        if name == "v" and transpose_v:
-            data = x.new_empty((call.batch, heads, blocks, call.head_dim_v, BLOCK), dtype=dtype)
-            target = Rows(data, data.stride(0), call.head_dim_v, data.stride(1))
-        else:
-            data = x.new_empty(x.shape, dtype=dtype)
-            target = rows(data)
-        descale = x.new_empty((call.batch, heads, blocks), dtype=torch.float32)
+def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -> list[Quantized]:
+    """Q, K and V; or Q alone and not rotated, for keys that are FP8 already. Nothing is paged."""
+    sizes = (call.len_q, call.heads), (call.len_k, call.kv_heads), (call.len_k, call.kv_heads)
+    results, arguments = [], list[Any]()
+    for x, (length, heads) in zip(operands[: 1 if only_q else 3], sizes, strict=False):
+        data = x.new_empty(x.shape, dtype=dtype)
+        descale = x.new_empty((call.batch, heads, -(-length // BLOCK)), dtype=torch.float32)
         results.append(Quantized(data, descale))
-        arguments += rows(x), target, descale
-    kernel = _kernel(
-        call.dtype, dtype, which, call.varlen, call.head_dim, call.head_dim_v, transpose_v
-    )
-    kernel.launch(
-        operands.q.device, sum(programs), *arguments, operands.cu_seqlens_q, operands.cu_seqlens_k,
-        call.len_q, call.len_k, call.heads, call.kv_heads, programs[0],
+        arguments += rows(x), rows(data), descale
+    arguments += [None] * (9 - len(arguments))
+    jobs = [result.descale.numel() for result in results]
+    _kernel(call.dtype, dtype, only_q, call.varlen, call.head_dim, call.head_dim_v).launch(
+        operands.q.device, sum(jobs), *arguments, operands.cu_seqlens_q, operands.cu_seqlens_k,
+        call.len_q, call.len_k, call.heads, call.kv_heads, jobs[0],
     )  # fmt: skip
     return results
 
 
+def quantize_blocks(call: Call, k: Tensor, v: Tensor) -> Tensor:
+    """Batched K and V of head dim 128 as the Hopper kernel reads them, in one E4M3 buffer.
+
+    For each sequence, head and block in turn it has K as [key, channel] and V as [channel, key],
+    padded with zeros, V's keys in `operand_order`. Then come the two fp32 descales of each.
+    """
+    jobs = call.batch * call.kv_heads * -(-call.len_k // BLOCK)
+    buffer = k.new_empty(jobs * (2 * BLOCK * 128 + 8), dtype=torch.float8_e4m3fn)
+    _blocks_kernel(call.dtype).launch(
+        k.device, min(jobs, PER_UNIT * call.chip.compute_units), rows(k), rows(v), buffer,
+        call.kv_heads, jobs,
+    )  # fmt: skip
+    return buffer
+
+
 def top_exponent(dtype: torch.dtype) -> int:
-    """Of the largest power of two that an FP8 format holds."""
+    """Of the largest power of two that a format holds."""
     return int(math.log2(torch.finfo(dtype).max))
 
 
@@ -85,7 +79,6 @@ class _Form(Constants):
     top: int
     rotation: int = 0  # channels that are mixed with each other
     gain: float = 1.0  # on the descale
-    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,26 +89,34 @@ class _Variant(Constants):
     v: _Form
 
 
-@cache
-def _kernel(
-    source: torch.dtype,
-    dtype: torch.dtype,
-    which: str,
-    varlen: bool,
-    dim: int,
-    dim_v: int,
-    transpose_v: bool,
-) -> Kernel:
+def _variant(types: str, dtype: torch.dtype, dim: int, dim_v: int, rotation: int) -> _Variant:
     top, width = top_exponent(dtype), triton.next_power_of_2(dim)
-    rotation = math.gcd(dim, 128) if "k" in which else 0
-    variant = _Variant(
-        f"{source} {dtype} {which} {varlen}",
+    return _Variant(
+        f"{types} {dtype}",
         # The matrix holds +-1, so that no value is rounded twice. Q's descale normalises it.
         _Form(dim, width, top, rotation, gain=1 / max(rotation, 1)),
         _Form(dim, width, top, rotation),
-        _Form(dim_v, triton.next_power_of_2(dim_v), top, transposed=transpose_v),
+        _Form(dim_v, triton.next_power_of_2(dim_v), top),
     )
-    return Kernel(_quantize, variant, num_warps=8)
+
+
+@cache
+def _kernel(
+    source: torch.dtype, dtype: torch.dtype, only_q: bool, varlen: bool, dim: int, dim_v: int
+) -> Kernel:
+    rotation = 0 if only_q else math.gcd(dim, 128)
+    return Kernel(
+        _quantize, _variant(f"{source} {varlen}", dtype, dim, dim_v, rotation), num_warps=8
+    )
+
+
+@cache
+def _blocks_kernel(source: torch.dtype) -> Kernel:
+    variant = _variant(f"{source}", torch.float8_e4m3fn, 128, 128, 128)
+    return Kernel(_quantize_blocks, variant, num_warps=WARPS, num_stages=STAGES)
+
+
+STAGES = 1
 
 
 @triton.jit
@@ -132,7 +133,8 @@ def hadamard_entry(row: tl.tensor, column: tl.tensor) -> tl.tensor:
 @triton.jit
 def scales_for(largest: tl.tensor, top: tl.constexpr) -> tl.tuple:
     """The power of two that takes `largest` into [2^(top - 1), 2^top), and its inverse."""
-    biased = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - (top - 1), 16)
+    biased = (largest.to(tl.int32, bitcast=True) >> 23) - (top - 1)
+    biased = tl.minimum(tl.maximum(biased, 16), 253)
     scale = ((254 - biased) << 23).to(tl.float32, bitcast=True)
     return scale, (biased << 23).to(tl.float32, bitcast=True)
 
@@ -149,54 +151,85 @@ def _quantize(
     k: Rows, k8: Rows, k_descale: tl.tensor,
     v: Rows, v8: Rows, v_descale: tl.tensor,
     starts_q: tl.tensor, starts_k: tl.tensor, len_q: int, len_k: int, heads: int, kv_heads: int,
-    q_programs: int, variant: tl.constexpr,
+    q_jobs: int, variant: tl.constexpr,
 ) -> None:  # fmt: skip
-    job = tl.program_id(0) - q_programs
+    job = tl.program_id(0) - q_jobs
     if job < 0:
-        if q is not None:
-            _quantize_block(job + q_programs, q, q8, q_descale, starts_q, len_q, heads, variant.q)
+        _quantize_in_shape(job + q_jobs, q, q8, q_descale, starts_q, len_q, heads, variant.q)
     elif k is not None:
-        # K has the arithmetic and V has none, so they alternate.
         if job % 2 == 0:
-            _quantize_block(job // 2, k, k8, k_descale, starts_k, len_k, kv_heads, variant.k)
+            _quantize_in_shape(job // 2, k, k8, k_descale, starts_k, len_k, kv_heads, variant.k)
         else:
-            _quantize_block(job // 2, v, v8, v_descale, starts_k, len_k, kv_heads, variant.v)
+            _quantize_in_shape(job // 2, v, v8, v_descale, starts_k, len_k, kv_heads, variant.v)
 
 
 @triton.jit
-def _quantize_block(
+def _quantize_in_shape(
     job: tl.tensor, source: Rows, target: Rows, descales: tl.tensor, starts: tl.tensor,
     max_length: tl.tensor, heads: tl.tensor, form: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(max_length, _BLOCK)
-    head, block, sequence = job % heads, job // heads % blocks, job // heads // blocks
-    first, length = extent(starts, sequence, max_length)
+    sequence, head, block, place = _block_of(job, heads, max_length)
+    first, length = extent(starts, sequence, source.tokens)
     if block * _BLOCK < length:
-        position = tl.arange(0, _BLOCK)
-        token = block * _BLOCK + (operand_order(position) if form.transposed else position)
-        present = token < length
-        token = (first + token).to(tl.int64)
-        x = load_rows(
-            head_of(source, sequence, head) + token * source.token, present, 0, form.width, form.dim
-        )
-        x = _rotate(x, form.rotation) if form.rotation else convert(x, tl.float32)
-        x = tl.fma(x, 0.0, x)  # Inf would saturate; NaN survives
-        scale, descale = scales_for(tl.max(tl.where(x == x, tl.abs(x), 0.0)), form.top)
-        tl.store(descales + (sequence * heads + head) * blocks + block, descale * form.gain)
-        x = convert(x * scale, target.base.dtype.element_ty)
-
-        base = head_of(target, sequence, head)
+        token = block * _BLOCK + tl.arange(0, _BLOCK)
+        x = _load(source, sequence, head, first + token, token < length, form)
+        x, descale = _narrow(x, target.base.dtype.element_ty, form)
+        tl.store(descales + place, descale)
+        row = head_of(target, sequence, head) + (first + token).to(tl.int64) * target.token
         channel = tl.arange(0, form.width)[None, :]
-        if form.transposed:
-            base += block.to(tl.int64) * (_BLOCK * form.dim)
-            tl.store(base + channel * _BLOCK + position[:, None], x, channel < form.dim)
-        else:
-            mask = present[:, None] & (channel < form.dim)
-            tl.store(base + token[:, None] * target.token + channel, x, mask)
+        tl.store(row[:, None] + channel, x, (token < length)[:, None] & (channel < form.dim))
 
 
 @triton.jit
-def _rotate(x: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    index = tl.arange(0, size)
-    matrix = convert(hadamard_entry(index[:, None], index[None, :]), x.dtype)
-    return dot(x.reshape(x.shape[0] * x.shape[1] // size, size), matrix).reshape(x.shape)
+def _quantize_blocks(
+    k: Rows, v: Rows, buffer: tl.tensor, heads: int, jobs: int, variant: tl.constexpr
+) -> None:
+    size: tl.constexpr = _BLOCK * _BLOCK
+    descales = (buffer + jobs.to(tl.int64) * (2 * size)).to(tl.pointer_type(tl.float32))
+    index, length = tl.arange(0, _BLOCK), k.tokens
+    for job in steps(tl.program_id(0), jobs, tl.num_programs(0)):
+        sequence, head, block, place = _block_of(job, heads, length)
+        token = block * _BLOCK + index
+        keys = _load(k, sequence, head, token, token < length, variant.k)
+        token = block * _BLOCK + operand_order(index)
+        values = _load(v, sequence, head, token, token < length, variant.v)
+        target = tl.multiple_of(buffer + place.to(tl.int64) * (2 * size), 16)
+        keys, descale = _narrow(keys, tl.float8e4nv, variant.k)
+        tl.store(target + index[:, None] * _BLOCK + index[None, :], keys)
+        tl.store(descales + 2 * place, descale)
+        values, descale = _narrow(values, tl.float8e4nv, variant.v)
+        tl.store(target + size + index[:, None] + index[None, :] * _BLOCK, values)
+        tl.store(descales + 2 * place + 1, descale)
+
+
+@triton.jit
+def _block_of(job: tl.tensor, heads: tl.tensor, max_length: tl.tensor) -> tl.tuple:
+    """A job's sequence, head and block, and their place in [B, H, blocks]."""
+    blocks = tl.cdiv(max_length, _BLOCK)
+    sequence, head, block = job // heads // blocks, job % heads, job // heads % blocks
+    return sequence, head, block, (sequence * heads + head) * blocks + block
+
+
+@triton.jit
+def _load(
+    x: Rows, sequence: tl.tensor, head: tl.tensor, token: tl.tensor, present: tl.tensor,
+    form: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    starts = head_of(x, sequence, head) + token.to(tl.int64) * x.token
+    return load_rows(starts, present, 0, form.width, form.dim)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr, form: tl.constexpr) -> tl.tuple:
+    """A block in FP8, and its descale."""
+    if form.rotation:
+        index = tl.arange(0, form.rotation)
+        matrix = convert(hadamard_entry(index[:, None], index[None, :]), x.dtype)
+        x = dot(x.reshape(_BLOCK * form.width // form.rotation, form.rotation), matrix).reshape(
+            x.shape
+        )
+    else:
+        x = convert(x, tl.float32)
+    x = tl.fma(x, 0.0, x)  # Inf would saturate; NaN survives
+    scale, descale = scales_for(tl.max(tl.max(tl.maximum(tl.abs(x), 0.0), 1), 0), form.top)
+    return convert(x * scale, dtype), descale * form.gain

@@ -5,12 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """A sequence's first token and its length. Without `starts`, all have the given length."""
-    first = 0
+def extent(starts: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """A sequence's first token and its length, within `tokens` even if `starts` is corrupt."""
+    first, length = 0, tokens
     if starts is not None:
-        first = tl.load(starts + sequence)
-        length = tl.load(starts + sequence + 1) - first
+        first = tl.minimum(tl.maximum(tl.load(starts + sequence), 0), tokens)
+        length = tl.minimum(tl.maximum(tl.load(starts + sequence + 1), first), tokens) - first
     return first, length
 
 
