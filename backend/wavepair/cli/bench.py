@@ -108,10 +108,10 @@ def _workloads(options: Namespace, here: Machine) -> list[Workload]:
     names = options.shapes or ([] if options.tensors else workloads.models())
     chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
     for name, call, _ in chosen:
-        if call.varlen or call.return_lse or call.precision == "fp8":
+        if call.lacks("causal", "grouped KV heads") or call.return_lse:
             raise ValueError(
-                f"{name!r}: varlen, page_size, lse and fp8 are for `tune`; "
-                "`bench` runs dense calls, in both precisions"
+                f"{name!r}: bench runs dense 16-bit inputs in both precisions, "
+                "so it takes none of varlen, page_size, fp8, fp8_cache and lse"
             )
     if options.tensors:
         chosen += workloads.captured(options.tensors, options.layout, here.chip, options.rounding)

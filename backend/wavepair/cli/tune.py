@@ -92,7 +92,7 @@ def measure(call: Call, here: Machine, seconds: float) -> Measurement:
 
 def route_from(call: Call, measurement: Measurement) -> Route | None:
     times, route = measurement.microseconds, tuning.route_of(call)
-    if not times or not route:
+    if not (times and route):
         return None
     handicap = {name: 1 if name == measurement.shipped else 1 + _MARGIN for name in times}
     order = sorted(times, key=lambda name: times[name] * handicap[name])
@@ -119,7 +119,11 @@ def _workloads(options: Namespace, here: Machine) -> list[workloads.Workload]:
     sweep = config.table("workloads")["sweep"]
     swept = [shape.format(length) for shape in sweep["shapes"] for length in sweep["lengths"]]
     names = options.shapes or [*workloads.models(), *swept]
-    return [workloads.parse(name, here.chip, options.rounding) for name in names]
+    chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
+    for name, call, _ in chosen:
+        if call.return_lse or not tuning.route_of(call):
+            raise ValueError(f"{name!r}: a route has no place for lse or fp8_cache")
+    return chosen
 
 
 def _destination(output: Path | None, here: Machine) -> Path:

@@ -10,12 +10,13 @@ from torch import Tensor
 from wavepair import config, spelling, tuning_file, validation
 from wavepair.call import Call, Operands
 from wavepair.devices import Chip
+from wavepair.paths.triton import tiles
 from wavepair.request import Request
 
 SYNTAX = "BATCHxHEADSxTOKENS[,option...], as in 1x32x16384,kv_heads=8,causal"
 _SIZES = ("len_k", "kv_heads", "head_dim", "head_dim_v", "page_size")
 _CHOICES = {name: tuning_file.CHOICES[name] for name in ("dtype", "rounding")}
-_FLAGS = ("causal", "varlen", "fp8", "lse")
+_FLAGS = ("causal", "varlen", "fp8", "fp8_cache", "lse")
 
 
 class Workload(NamedTuple):
@@ -55,10 +56,12 @@ def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
         return_lse="lse" in options,
     )
     page_size = options.get("page_size", 0)
-    varlen = "varlen" in options or page_size > 0
-    return Workload(
-        name, _describe(text, request, chip)._replace(varlen=varlen, page_size=page_size)
+    call = _describe(text, request, chip)._replace(
+        varlen="varlen" in options or page_size > 0, page_size=page_size
     )
+    if "fp8_cache" in options:
+        call = call._replace(kv_dtype=tiles.fp8_dtype(chip) or torch.float8_e4m3fn)
+    return Workload(name, call)
 
 
 def captured(path: Path, layout: str, chip: Chip, rounding: str) -> list[Workload]:

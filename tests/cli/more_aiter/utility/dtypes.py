@@ -1,0 +1,3 @@
+import torch
+
+fp8 = torch.float8_e4m3fnuz

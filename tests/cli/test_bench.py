@@ -1,0 +1,178 @@
+import ast
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import amd
+from tests.support.reference import attention, normal_inputs, relative_error
+from wavepair.cli import bench, plot, timing, workloads
+from wavepair.cli.machine import Machine
+from wavepair.cli.timing import Contender
+from wavepair.devices import Chip
+
+MORE_AITER = Path(__file__).with_name("more_aiter")
+GFX942 = Chip("gfx942", 304)
+
+
+def by_name(workload):
+    return {row["name"]: row for row in workload["results"]}
+
+
+@pytest.mark.slow
+def test_captured_tensors_are_judged_in_the_simulator(simulated, command, tmp_path):
+    q, k, v = normal_inputs(40, 70, heads=2, kv_heads=1)
+    tensors = {
+        f"7.{name}": x.transpose(1, 2).contiguous()
+        for name, x in zip("qkv", (q, k, v), strict=True)
+    }
+    tensors |= {"7.scale": torch.tensor(0.25), "7.causal": torch.tensor(True)}
+    save_file(tensors, tmp_path / "layers.safetensors")
+    arguments = ["--tensors", tmp_path / "layers.safetensors", "--layout=bhsd", "--json"]
+    status, report, err = command("bench", "1x1x64", *arguments, "--plot", tmp_path / "plot.png")
+    assert status == 0 and "[2/2" in err
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    normal, captured = report["workloads"]
+    assert (
+        list(by_name(normal)) == ["wavepair", "sdpa"] and "top-left" in captured["skipped"]["sdpa"]
+    )
+    ours = by_name(captured)["wavepair"]
+    exact, _ = attention(q, k, v, 0.25, causal=True)
+    floor = relative_error(exact.bfloat16(), exact)
+    assert ours["path"] == "hip" and floor <= ours["error"] < 2 * floor
+    assert ours["microseconds"] is None and "takes no timings" in bench.render(report)
+
+
+@pytest.fixture
+def aiter(tmp_path, monkeypatch):
+    """The stand-in's `aiter.ops.mha`, beside stand-ins for the other modules that `bench` calls."""
+    shutil.copytree(amd.STAND_INS, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(MORE_AITER, tmp_path / "aiter", dirs_exist_ok=True)
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")  # our own kernels would need the real GPU
+    with amd.aiter_from(tmp_path), amd.on_chip("gfx942"):
+        from aiter.ops import mha
+
+        yield mha
+
+
+def measured(shape, rounding="rtne"):
+    here = Machine(GFX942, "a stand-in", 0, {})
+    return here, bench.measure(workloads.parse(shape, GFX942, rounding), here, seconds=0.001)
+
+
+def test_aiters_kernels_are_timed_in_equal_rounding(aiter, tmp_path):
+    here, workload = measured("1x2x200", "rtz")
+    rows = by_name(workload)
+    assert list(rows) == ["wavepair", "sdpa", "aiter v3", "aiter v3 fp8", "aiter v4 int8/fp8"]
+    assert list(workload["skipped"]) == ["aiter v4", "aiter v4 fp8"]
+    assert {given["how_v3_bf16_cvt"] for name, given in aiter.calls if "fp8" not in name} == {2}
+    assert (rows["aiter v3"]["rounding"], rows["sdpa"]["rounding"]) == ("rtz", None)
+    assert rows["aiter v3"]["error"] < 3e-3 < 2e-2 < rows["aiter v3 fp8"]["error"] < 8e-2
+    for row in rows.values():
+        assert row["tflops"] * row["microseconds"] * 1e6 == pytest.approx(4 * 2 * 200 * 200 * 128)
+    report = {"machine": here.summary(), "workloads": [workload]}
+    assert "1.00x" in bench.render(report) and "skipped aiter v4: ValueError" in bench.render(
+        report
+    )
+    plot.save(report, tmp_path / "plot.svg")
+    assert "TFLOP/s" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_causal_call_is_judged_bottom_right_and_never_given_to_v4(aiter):
+    _, workload = measured("2x4x80,len_k=100,kv_heads=2,causal")
+    assert by_name(workload)["aiter v3"]["error"] < 3e-3
+    assert "no causal mask" in workload["skipped"]["aiter v4 int8/fp8"]
+
+
+@pytest.mark.parametrize("module", ["ops/mha_v4.py", "ops/quant.py"])
+def test_the_stand_ins_have_the_parameters_of_aiters_source(module):
+    source = Path(os.environ.get("AITER_DIR", "/nonexistent"), "aiter", module)
+    if not source.is_file():
+        pytest.skip("AITER_DIR does not name a checkout of AITER")
+
+    def parameters(path):
+        nodes = [
+            node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)
+        ]
+        return {node.name: [each.arg for each in node.args.args] for node in nodes}
+
+    assert parameters(MORE_AITER / module).items() <= parameters(source).items()
+
+
+def test_turns_rotate_and_neither_compiling_nor_settling_is_timed(monkeypatch):
+    clock, queued, turns, last = [0.0], [], [], [None]
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+
+    def contender(name, seconds):
+        def call():  # like a GPU's: it returns at once, and is slow after another's
+            queued.append(seconds if last[0] == name else 1.0)
+            last[0] = name
+
+        @contextmanager
+        def context():
+            turns.append(name)
+            yield
+
+        return Contender(name, call, context)
+
+    def synchronize():
+        clock[0] += sum(queued)
+        queued.clear()
+
+    times = timing.interleaved([contender("a", 1e-3), contender("b", 3e-3)], 0.6, synchronize)
+    assert times == {
+        "a": pytest.approx((1000, 0), abs=1e-6),
+        "b": pytest.approx((3000, 0), abs=1e-6),
+    }
+    assert "".join(turns[4::2]) == "abbaabbaabba"
+
+
+def test_a_models_name_takes_options():
+    call = workloads.parse("Llama-8B-16K, dtype=float16, len_k=99", GFX942).call
+    assert (call.batch, call.heads, call.kv_heads, call.len_q, call.len_k) == (1, 32, 8, 16384, 99)
+    assert call.causal and call.dtype == torch.float16 and call.chip == GFX942
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["wan"], "'wan' is neither a shape"),
+        (["1x0x64"], "'1x0x64' is neither a shape"),
+        (["1x2x64,casual"], "unknown option 'casual'; did you mean causal?"),
+        (["1x2x64,causal=false"], "causal takes no value"),
+        (["1x2x64,len_k=-1"], "len_k takes a whole number"),
+        (["1x4x64,kv_heads=3"], "4 heads, which is not a multiple of k's 3"),
+        (["1x2x64,varlen"], "takes none of varlen"),
+        (["--plot=plot.gif"], "must end in one of"),
+        (["--plot=absent/plot.png"], "there is no folder absent"),
+        (["--tensors=absent.pt"], "cannot read tensors from absent.pt"),
+    ],
+)
+def test_a_bad_argument_is_named(simulated, command, arguments, message):
+    status, out, err = command("bench", *arguments)
+    assert (status, out) == (2, "") and message in err
+
+
+X = torch.zeros(1, 4, 2, 128, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ([X, X, X], "holds a list"),
+        ({"query": X}, "no tensor named q"),
+        ({"q": X, "k": X}, "v must be a tensor"),
+        ({"q": X, "k": X, "v": X, "is_causal": True}, "unknown key 'is_causal'"),
+        ({"q": X, "k": X, "v": X, "scale": X}, "scale must be one number"),
+        ({"q": X[0], "k": X, "v": X}, "q must have 4 dimensions"),
+        (dict.fromkeys("qkv", X.float()), "must be bfloat16 or float16"),
+    ],
+)
+def test_a_bad_capture_is_named(tmp_path, contents, message):
+    torch.save(contents, tmp_path / "capture.pt")
+    with pytest.raises(ValueError, match=message):
+        workloads.captured(tmp_path / "capture.pt", "bshd", GFX942, "rtne")

@@ -1,0 +1,94 @@
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cdnasim
+from tests.cli import sabotage
+from wavepair import config, paths, samples, self_check
+from wavepair.cli import doctor, machine
+from wavepair.cli.machine import Machine
+from wavepair.devices import Chip
+from wavepair.paths.hip import catalog, plan
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = Path(__file__).with_name("tuning-v1.toml")
+
+
+def doctor_on_a_copy(folder, image, checks, *arguments):
+    """Runs the real command from a copy of the package that holds `image` and only `checks`."""
+    package = shutil.copytree(ROOT / "backend/wavepair", folder / "wavepair")
+    shutil.copytree(ROOT / "configs", package / "configs")
+    (package / "code_objects" / sabotage.SHIPPED.name).write_bytes(image)
+    (package / "configs/workloads.toml").write_text(f"[models]\n[checks]\nhip = {checks}")
+    line = [sys.executable, "-m", "wavepair", "doctor", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_told_from_a_right_one(simulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_TUNING", str(SAMPLE))
+    image = sabotage.without_exponentials(sabotage.SHIPPED.read_bytes(), "attention_rtz")
+    done = doctor_on_a_copy(tmp_path, image, ["rounding=rtne", "rounding=rtz"], "--json")
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and "[2/2" in done.stderr
+    assert [kernel["status"] for kernel in report["kernels"]] == ["ok", "failed"]
+    (problem,) = report["problems"]
+    assert problem.startswith("hip rounding=rtz: the error of its output")
+    assert report["machine"]["arch"] == "gfx942" and report["machine"]["simulated"]
+    assert "routes: 3; measured with another torch" in report["tuning"]["detail"]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_hangs_is_reported(simulated, tmp_path):
+    image = sabotage.looping_forever(sabotage.SHIPPED.read_bytes(), "attention_rtne")
+    done = doctor_on_a_copy(tmp_path, image, ["causal"], "--time-limit=5")
+    assert done.returncode == 1
+    assert "PROBLEM: hip causal: no answer within 5 s" in done.stdout
+
+
+def test_with_no_gpu_it_says_what_to_try(command, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    status, out, _ = command("doctor")
+    assert status == 0 and "WAVEPAIR_SIMULATE=gfx942 checks" in out and torch.__version__ in out
+
+
+def test_a_plugin_left_out_and_an_untested_version_are_shown(command, monkeypatch):
+    monkeypatch.setattr(machine, "version", {"vllm": "9.9", "sglang": "1.0.1"}.get)
+    monkeypatch.setattr(doctor, "_kernels", lambda *arguments: [])
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    status, report, _ = command("doctor", "--json")
+    assert status == 1 and report["problems"] == ["vLLM: VLLM_PLUGINS=other leaves wavepair out"]
+    assert [plugin["status"] for plugin in report["plugins"]] == ["found", "found", "failed"]
+    untested = {row["name"] for row in report["software"] if row["untested"]}
+    assert "vllm" in untested and "sglang" not in untested
+
+
+def test_a_misspelt_setting_stops_the_command(command, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULAT", "gfx942")
+    status, out, err = command("doctor")
+    assert (status, out) == (2, "") and "did you mean WAVEPAIR_SIMULATE?" in err
+
+
+@pytest.mark.parametrize("kernel", catalog.kernels(), ids=lambda kernel: kernel.code_object)
+def test_the_checks_reach_every_compiled_kernel(kernel, monkeypatch):
+    units = config.table("devices")[kernel.arch]["compute_units"]
+    calls = doctor.variants("hip", Machine(Chip(kernel.arch, units, simulated=True), "", 0, {}))
+    reached = set()
+    for call in calls.values():
+        for trial in paths.load_ours("hip").trials(self_check.sample_of(call)):
+            operands = samples.operands(trial, torch.device("cpu"), ragged=True)
+            for p, mean_key in itertools.product(("lean", "exact"), ("keep", "remove")):
+                monkeypatch.setenv("WAVEPAIR_FP8_P", p)
+                monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", mean_key)
+                reached |= {launch.kernel for launch in plan.make(trial, operands)[0]}
+    assert reached == set(cdnasim.CodeObject(kernel.path).kernels)

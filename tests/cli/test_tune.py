@@ -1,0 +1,86 @@
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import wavepair
+from tests.support.reference import normal_inputs
+from wavepair import paths, tuning_file
+from wavepair.cli import machine, tune, workloads
+from wavepair.cli.machine import Machine
+from wavepair.devices import Chip
+
+SAMPLE = Path(__file__).with_name("tuning-v1.toml")
+CHIP = Chip("gfx942", 304, simulated=True)
+
+
+class SimulatorAsGpu(Machine):
+    device = torch.device("cpu")
+
+    def synchronize(self):
+        pass
+
+
+@pytest.fixture
+def default_file(simulated, monkeypatch, tmp_path):
+    """Lets `tune` time the simulator, in this process. Torch is hundreds of times faster."""
+    here = SimulatorAsGpu(CHIP, "a stand-in", 1, {"wavepair": "0.1.0", "rocm": None})
+    worker = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(machine, "inspect", lambda worker: here)
+    monkeypatch.setattr(tune, "Worker", lambda time_limit: nullcontext(worker))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("WAVEPAIR_TUNING")
+    return tmp_path / "wavepair/gfx942-304.toml"
+
+
+@pytest.mark.slow
+def test_calls_follow_what_was_measured(default_file, command, served_by):
+    status, out, _ = command("tune", "1x1x16", "1x1x16,varlen", "--seconds=0.01")
+    assert status == 0 and f"Saved in {default_file}" in out and "compete for them: 1" in out
+    _, notes, (route,) = tuning_file.read(default_file)
+    assert route.order == ["torch", "hip"] and notes["gpu"] == "a stand-in"
+    with served_by(torch=1):
+        wavepair.flash_attn_func(*normal_inputs(20, 20))
+
+
+def test_a_second_run_replaces_only_the_routes_that_it_measures(default_file, command, monkeypatch):
+    def broken(call, operands):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(paths.load("hip"), "run", broken)
+    output = default_file.parent.with_name("other.toml")
+    output.write_text(SAMPLE.read_text())
+    status, report, _ = command("tune", "1x16x128", "--seconds=0.01", "--json", "--output", output)
+    assert status == 1 and report["problems"] == ["1x16x128 on hip: RuntimeError: no such kernel"]
+    orders = [route.order for route in tuning_file.read(output).routes]
+    assert orders == [["hip", "torch"], ["triton"], ["torch"]]
+    assert f"set WAVEPAIR_TUNING={output}" in tune.render(report)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(SAMPLE.read_text().replace("= 304", "= 80"), "80 compute units"), ("my notes", "line 1")],
+)
+def test_a_file_that_cannot_be_added_to_is_not_overwritten(default_file, command, text, message):
+    default_file.parent.mkdir()
+    default_file.write_text(text)
+    status, _, err = command("tune", "1x1x16")
+    assert status == 2 and message in err and default_file.read_text() == text
+
+
+def test_a_place_that_cannot_be_written_is_refused_before_any_timing(default_file, command):
+    status, _, err = command("tune", "--output", SAMPLE / "tuning.toml")
+    assert status == 2 and "not a writable folder" in err and "[1/" not in err
+
+
+@pytest.mark.parametrize(("aiter", "first"), [(99.0, "hip"), (97.0, "aiter")])
+def test_a_lead_within_the_noise_changes_nothing(aiter, first):
+    measurement = tune.Measurement({"hip": 100.0, "aiter": aiter}, "hip", {})
+    assert tune.route_from(workloads.parse("flux", CHIP).call, measurement).order[0] == first
+
+
+def test_the_simulator_is_not_tuned(simulated, command):
+    status, _, err = command("tune")
+    assert status == 2 and "tune needs a GPU" in err
