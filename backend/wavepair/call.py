@@ -104,6 +104,8 @@ def empty_output(call: Call, operands: Operands) -> Tensor:
     if call.layout == "bhsd":
         shape = (call.batch, call.heads, call.len_q, call.head_dim_v)
         return q.new_empty(shape, dtype=dtype).transpose(1, 2)
+    if call.head_dim_v == call.head_dim:  # the quickest way to allocate
+        return torch.empty_like(q, dtype=dtype, memory_format=torch.contiguous_format)
     return q.new_empty((*q.shape[:-1], call.head_dim_v), dtype=dtype)
 
 

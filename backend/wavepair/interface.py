@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from wavepair import dispatcher, ops, settings, validation
+from wavepair import dispatcher, ops, settings, shortcut, validation
+from wavepair.call import Call
 from wavepair.request import Request
 
 
@@ -100,18 +101,25 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Expla
 
 def _attend(request: Request, out: Tensor | None, return_attn_probs: bool, varlen: bool) -> Any:
     _refuse_probabilities(return_attn_probs)
-    validation.check(request, out, varlen=varlen)
+    key = shortcut.key(request, varlen) if out is None else None
+    known = None if key is None else shortcut.recall(key)
+    if known is None:
+        validation.check(request, out, varlen=varlen)
     q, k, v = request.q, request.k, request.v
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         with torch.no_grad():
-            results = _launch(request, out)
+            results = _launch(request, out, known)
         results = [_ForwardOnly.apply(x, q, k, v) for x in results]
     else:
-        results = _launch(request, out)
+        results = _launch(request, out, known)
+    if known is None and key is not None:
+        shortcut.remember(key, request)
     return tuple(results) if request.return_lse else results[0]
 
 
-def _launch(request: Request, out: Tensor | None) -> list[Tensor]:
+def _launch(request: Request, out: Tensor | None, known: Call | None) -> list[Tensor]:
+    if known is not None:
+        return ops.results(request, known)
     return ops.attention(*request) if out is None else [out, ops.attention_into(out, *request)]
 
 

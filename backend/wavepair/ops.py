@@ -1,4 +1,4 @@
-"""The `torch.library` operators through which every call travels.
+"""The `torch.library` operators through which a call travels, unless `shortcut` knows it.
 
 Dispatch happens inside them, at run time, so a compiled graph routes and counts as eager code does.
 """
@@ -22,22 +22,27 @@ _REQUEST_SCHEMA = (
 )
 
 
-def _attention(*arguments: Any) -> list[Tensor]:
-    out, lse = _serve(Request(*arguments), None)
+def results(request: Request, call: Call) -> list[Tensor]:
+    """What the `attention` operator returns."""
+    out, lse = _serve(request, call, None)
     return [out.contiguous()] if lse is None else [out.contiguous(), lse]
+
+
+def _attention(*arguments: Any) -> list[Tensor]:
+    request = Request(*arguments)
+    return results(request, request.describe())
 
 
 def _attention_into(out: Tensor, *arguments: Any) -> Tensor:
     request = Request(*arguments)
     _check_writable(out, request)
-    result, lse = _serve(request, out)
+    result, lse = _serve(request, request.describe(), out)
     if result.data_ptr() != out.data_ptr():
         out.copy_(result)
     return out.new_empty(0) if lse is None else lse
 
 
-def _serve(request: Request, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    call = request.describe()
+def _serve(request: Request, call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     operands = request.operands(call, out)
     empty = 0 in (operands.q.numel(), operands.k.numel(), call.batch, call.len_q, call.len_k)
     result, lse = _no_keys(call, operands) if empty else dispatcher.dispatch(call, operands)

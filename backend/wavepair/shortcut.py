@@ -1,0 +1,54 @@
+"""Lets an eager call that repeats an earlier one skip validation and PyTorch's dispatcher.
+
+Those two are most of a call's host time. Both depend only on what `key` holds, so a request whose
+key has once been through them is known to pass.
+"""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from wavepair import devices
+from wavepair.call import Call
+from wavepair.request import Request
+
+_CAPACITY = 4096
+# The operator would convert any other type, or hand it to a tensor subclass.
+_PLAIN = frozenset({Tensor, type(None), bool, int, float, str, tuple})
+
+_calls: dict[Hashable, Call] = {}
+
+
+def key(request: Request, varlen: bool) -> Hashable | None:
+    """None if the call must go through the operator."""
+    if torch.compiler.is_compiling():
+        return None
+    types, window = tuple(map(type, request)), request.window_size
+    if not (_PLAIN.issuperset(types) and type(request.q) is Tensor and type(window) is tuple):
+        return None
+    if tuple(map(type, window)) != (int, int) or _is_watched(request.q):
+        return None
+    values = [(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in request]
+    return varlen, devices.chip_of(request.q.device), types, *values
+
+
+def recall(key: Hashable) -> Call | None:
+    return _calls.get(key)
+
+
+def remember(key: Hashable, request: Request) -> None:
+    if len(_calls) >= _CAPACITY:
+        _calls.clear()
+    _calls[key] = request.describe()
+
+
+def _is_watched(q: Tensor) -> bool:
+    """Whether a tracer, a mode or the profiler expects to see the operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch.overrides.has_torch_function_unary(q)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
