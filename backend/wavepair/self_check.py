@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -98,6 +98,9 @@ def find_fault(path: paths.OurPath, call: Call, device: torch.device) -> str | N
             except torch.OutOfMemoryError:  # says nothing about the kernel
                 raise
             except Exception as error:  # loaders and compilers fail in many ways
+                # The runtime keeps a failed load's error, and torch's next launch raises it.
+                with suppress(RuntimeError):
+                    out.fill_(math.nan)
                 return f"it did not load or run ({type(error).__name__}: {error})"
         if fault := _mismatch(trial, result, accuracy.exact(trial, on_host)):
             return fault
