@@ -38,9 +38,8 @@ struct Schedule {
   Divisor parts;
   Divisor xcds;
   Divisor section_heads;  // heads whose tiles are interleaved, longest first
-  Divisor section_tiles;  // tiles_per_head * section_heads
-  u32 tiles_per_head;
-  u32 equal_tiles;  // nonzero if all tiles cost the same
+  Divisor section_tiles;  // the tiles of those heads
+  u32 equal_tiles;        // nonzero if all tiles cost the same
 };
 
 struct Paging {

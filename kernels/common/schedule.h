@@ -48,7 +48,7 @@ DEVICE Job job_of(const Schedule& schedule, u32 workgroup) {
 struct TilePlace {
   u32 batch;
   u32 head;
-  u32 index;  // among that head's tiles
+  u32 index;  // among that head's tiles, which count back from a sequence's last query
 };
 
 DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
@@ -57,8 +57,7 @@ DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
   const u32 in_section = schedule.section_tiles.remainder(tile);
   const u32 head = schedule.section_tiles.divide(tile) * heads.value +
                    gather_by_xcd(heads.remainder(in_section), heads.value, schedule.xcds);
-  return {args.heads.divide(head), args.heads.remainder(head),
-          schedule.tiles_per_head - 1 - heads.divide(in_section)};
+  return {args.heads.divide(head), args.heads.remainder(head), heads.divide(in_section)};
 }
 
 // Blocks of keys, first <= block < end. Never empty: a block of masked keys does no harm.

@@ -56,19 +56,21 @@ DEVICE Tile locate_tile(const Arguments& args, u32 number) {
   if (args.cu_seqlens_q) {
     const auto q_starts = (Constant<u32>*)args.cu_seqlens_q;
     sequence = sequence_owning<kRows>(q_starts, args.sequences, index);
-    index = min(index - first_tile_of<kRows>(q_starts, sequence), args.schedule.tiles_per_head);
+    index = min(index - first_tile_of<kRows>(q_starts, sequence), q_end / kRows + 1);
     q_begin = min(q_starts[sequence], q_end);
     q_end = clamp(q_starts[sequence + 1], q_begin, q_end);
   }
   const RowRange keys = key_rows(args, sequence);
-  const int first_query = index * kRows, sequence_queries = q_end - q_begin;
+  // The partly filled tile is a sequence's first, where a causal mask leaves it the fewest keys.
+  const int sequence_queries = q_end - q_begin, end_query = sequence_queries - index * kRows;
+  const int first_query = max(end_query - kRows, 0);
   return {.batch = place.batch,
           .sequence = sequence,
           .head = place.head,
           .kv_head = args.heads_per_kv_head.divide(place.head),
           .first_row = q_begin + first_query,
           .first_query = first_query,
-          .queries = min(sequence_queries - first_query, kRows),
+          .queries = end_query - first_query,
           .sequence_queries = sequence_queries,
           .first_key_row = keys.first,
           .keys = int(keys.count)};

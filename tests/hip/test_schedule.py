@@ -62,8 +62,9 @@ def assert_covered_once(work, heads, lengths, causal):
             blocks[sequence, head, first_query, queries] += range(first, end)
     expected = {}
     for sequence, (len_q, len_k) in enumerate(lengths):
-        for first_query in range(0, len_q, ROWS):
-            queries = min(ROWS, len_q - first_query)
+        for end_query in range(len_q, 0, -ROWS):
+            queries = min(ROWS, end_query)
+            first_query = end_query - queries
             keys = max(0, first_query + queries + len_k - len_q) if causal else len_k
             for head in range(heads):
                 expected[sequence, head, first_query, queries] = list(range(-(-keys // KEYS)))

@@ -32,7 +32,6 @@ class Schedule(Structure):
         ("xcds", Divisor),
         ("section_heads", Divisor),
         ("section_tiles", Divisor),
-        ("tiles_per_head", c_uint32),
         ("equal_tiles", c_uint32),
     )
 

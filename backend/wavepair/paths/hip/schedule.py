@@ -59,7 +59,6 @@ def grid(kernel: Kernel, call: Call, rows: int) -> Grid:
         xcds=divisor(call.chip.xcds),
         section_heads=divisor(section_heads),
         section_tiles=divisor(section_heads * tiles_per_head),
-        tiles_per_head=tiles_per_head,
         equal_tiles=equal,
     )
     return Grid(schedule, tiles - split, split, parts)
@@ -92,9 +91,9 @@ def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
 def _evenly_dealt_heads(kernel: Kernel, call: Call, heads: int, tiles_per_head: int) -> int:
     """The smallest section whose causal tiles add up evenly, dealt as in kernels/gfx950/queue.h."""
     units, step = call.chip.compute_units, call.chip.xcds * (call.heads // call.kv_heads)
-    first_rows = kernel.tile_rows * torch.arange(tiles_per_head - 1, -1, -1, device="cpu")
-    keys = (first_rows + kernel.tile_rows + call.len_k - call.len_q).clamp(0, call.len_k)
-    costs = (keys / kernel.block_keys + kernel.tile_cost) * (first_rows < call.len_q)
+    rows_after = kernel.tile_rows * torch.arange(tiles_per_head, device="cpu")
+    keys = (call.len_k - rows_after).clamp(min=0)
+    costs = (keys / kernel.block_keys + kernel.tile_cost) * (rows_after < call.len_q)
 
     def longest(section: int) -> float:
         jobs = costs.repeat_interleave(section).repeat(heads // section)
