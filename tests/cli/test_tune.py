@@ -84,3 +84,12 @@ def test_a_lead_within_the_noise_changes_nothing(aiter, first):
 def test_the_simulator_is_not_tuned(simulated, command):
     status, _, err = command("tune")
     assert status == 2 and "tune needs a GPU" in err
+
+
+def test_by_default_every_shape_has_a_route_of_its_own(default_file, command, monkeypatch):
+    measurement = tune.Measurement({"hip": 2.0, "aiter": 1.0}, "hip", {})
+    monkeypatch.setattr(tune, "measure", lambda *arguments: measurement)
+    status, report, _ = command("tune", "--json")
+    assert (
+        status == 0 and len(tuning_file.read(default_file).routes) == len(report["workloads"]) > 7
+    )

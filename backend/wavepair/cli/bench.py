@@ -65,7 +65,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
             skipped[contender.name] = one_line(refusal)
         else:
             contenders.append(contender)
-            rounding = call.rounding if takes_rounding else None
+            rounding = _rounding(call, "aiter") if takes_rounding else None
             rows.append(_row(contender, None, precision, rounding, error))
     problems += [f"{workload.name}: {why}" for why in _disabled_kernels(call)]
 
@@ -141,7 +141,8 @@ def _our_entries(call: Call, operands: Operands, judge: Any) -> Iterator[tuple[C
         contender = ours.contender(name, asked, operands)
         error = judge(contender)
         choice = dispatcher.explain(asked, forced)  # a self-check may have just changed it
-        yield contender, _row(contender, choice.path, choice.precision, call.rounding, error)
+        rounding = _rounding(call, choice.path)
+        yield contender, _row(contender, choice.path, choice.precision, rounding, error)
 
         own = [
             p for p in routing.order() if paths.load_ours(p) and dispatcher.explain(asked, p).path
@@ -152,7 +153,10 @@ def _our_entries(call: Call, operands: Operands, judge: Any) -> Iterator[tuple[C
                 error = judge(contender)
             except dispatcher.UnsupportedCallError:  # `_disabled_kernels` reports it
                 continue
-            yield contender, _row(contender, own[0], asked.precision, call.rounding, error)
+            yield (
+                contender,
+                _row(contender, own[0], asked.precision, _rounding(call, own[0]), error),
+            )
 
 
 def _disabled_kernels(call: Call) -> list[str]:
@@ -163,6 +167,14 @@ def _disabled_kernels(call: Call) -> list[str]:
         if paths.load(name).why_not(asked) is None
     )
     return [one_line(reason) for reason in reasons if reason]
+
+
+def _rounding(call: Call, path: str | None) -> str | None:
+    """What a path really applies. Only gfx942 rounds to bf16 in software, and so has a choice."""
+    if path == "torch":
+        return None
+    chosen = call.chip.arch == "gfx942" and call.dtype == torch.bfloat16 and path != "triton"
+    return call.rounding if chosen else "rtne"
 
 
 def _row(
