@@ -33,8 +33,8 @@ struct Tensor {
 
 // How workgroups map to tiles of queries; see schedule.h.
 struct Schedule {
-  u32 whole_tiles;      // one workgroup each, at the start of the grid
-  Divisor split_tiles;  // the tiles after those, each shared by `parts` workgroups
+  u32 first_split_tile;
+  Divisor split_tiles;  // each is shared by `parts` workgroups; the others have one
   Divisor parts;
   Divisor xcds;
   Divisor section_heads;  // heads whose tiles are interleaved, longest first

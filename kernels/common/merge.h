@@ -18,7 +18,7 @@ DEVICE void merge(const Arguments& args, Pack pack) {
   const int first_row = workgroup_id() % (kRows / kMergeRows) * kMergeRows;
   const int row = first_row + thread_id() / kMergeThreadsPerRow;
   const int chunk = thread_id() % kMergeThreadsPerRow;
-  const Tile tile = locate_tile<kRows>(args, schedule.whole_tiles + split_tile);
+  const Tile tile = locate_tile<kRows>(args, schedule.first_split_tile + split_tile);
   if (row >= tile.queries) return;
 
   RowTotals all{kLowestFloat, 0, 0};

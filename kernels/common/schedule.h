@@ -8,7 +8,8 @@
 //   Unequal tiles  A section has heads for every XCD, and workgroups take tiles in order, so all
 //                  XCDs get the same mix of lengths and end on short tiles.
 //
-// Either way a head's keys are read through one L2.
+// Either way a head's keys are read through one L2. Some tiles may be split along their keys: the
+// last ones if tiles are equal, and otherwise the first.
 #pragma once
 
 #include "common/arguments.h"
@@ -33,16 +34,15 @@ DEVICE u32 slot_of(const Schedule& schedule, u32 split_tile, u32 part) {
 }
 
 DEVICE Job job_of(const Schedule& schedule, u32 workgroup) {
-  const u32 whole = schedule.whole_tiles;
-  if (workgroup < whole) {
-    const u32 tile =
-        schedule.equal_tiles ? gather_by_xcd(workgroup, whole, schedule.xcds) : workgroup;
-    return {tile, false, 0, 0};
-  }
   const Divisor& split = schedule.split_tiles;
-  const u32 slot =
-      gather_by_xcd(workgroup - whole, split.value * schedule.parts.value, schedule.xcds);
-  return {whole + split.remainder(slot), true, split.divide(slot), slot};
+  const u32 first = schedule.first_split_tile, slots = split.value * schedule.parts.value;
+  const auto in_order = [&](u32 dealt, u32 count) {
+    return schedule.equal_tiles ? gather_by_xcd(dealt, count, schedule.xcds) : dealt;
+  };
+  if (workgroup < first) return {in_order(workgroup, first), false, 0, 0};
+  if (workgroup >= first + slots) return {workgroup - slots + split.value, false, 0, 0};
+  const u32 slot = in_order(workgroup - first, slots);
+  return {first + split.remainder(slot), true, split.divide(slot), slot};
 }
 
 struct TilePlace {

@@ -35,6 +35,16 @@ def test_the_last_round_is_split_and_merged(compute_units, causal):
     assert (lse - exact_lse).abs().max() < 1e-5
 
 
+def test_only_the_longest_causal_tiles_are_split(compute_units):
+    compute_units(8)
+    q, k, v = normal_inputs(3000, 3000)
+    launches, (out, _) = planned(q, k, v, causal=True)
+    split_tiles = launches[1].workgroups // (384 // 16)
+    assert 0 < split_tiles < 8
+    run(launches)
+    assert relative_error(out, attention(q, k, v, causal=True)[0]) < 2.4e-3
+
+
 def test_parts_merge_whatever_their_logits():
     q, k, v = normal_inputs(4, 2048, heads=3)
     q[..., 0], k[..., 0] = 1, 0

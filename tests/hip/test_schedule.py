@@ -75,7 +75,7 @@ def assert_covered_once(work, heads, lengths, causal):
 @pytest.mark.parametrize("causal", [False, True])
 def test_every_block_of_every_tile_is_scheduled_once(decode, compute_units, units, causal):
     compute_units(units)
-    for batch, heads, len_q, len_k in ((2, 16, 4700, 5000), (1, 3, 500, 9000)):
+    for batch, heads, len_q, len_k in ((2, 16, 4700, 5000), (1, 3, 500, 9000), (1, 16, 8000, 8000)):
         k = empty(batch, len_k, heads)
         launches, _ = planned(empty(batch, len_q, heads), k, k, causal=causal)
         assert_covered_once(decode(launches[0]), heads, [(len_q, len_k)] * batch, causal)

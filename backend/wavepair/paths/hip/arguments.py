@@ -26,7 +26,7 @@ class Tensor(Structure):
 
 class Schedule(Structure):
     _fields_ = (
-        ("whole_tiles", c_uint32),
+        ("first_split_tile", c_uint32),
         ("split_tiles", Divisor),
         ("parts", Divisor),
         ("xcds", Divisor),

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import torch
 
 from wavepair.call import Call
-from wavepair.paths.hip import arguments
+from wavepair.paths.hip import arguments, splits
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel
 
-# Bounds the workspace.
-MOST_PARTS_PER_CU = 2
 # Longest-first order evens out the end of the grid only if a section fills the GPU a few times.
 _SECTION_ROUNDS = 4
 # Persistent workgroups for each CU when tiles have lengths that the host cannot know.
@@ -45,16 +43,25 @@ def grid(kernel: Kernel, call: Call, rows: int) -> Grid:
         heads, tiles_per_head = call.batch * call.heads, _ceil_div(rows, kernel.tile_rows)
     tiles, equal = heads * tiles_per_head, not (call.causal or call.varlen)
 
-    # Unequal tiles end on short ones, so they need splitting only if they cannot fill the GPU.
-    tail = tiles % units if equal or tiles < units else 0
-    parts = _best_parts(kernel, tail, _ceil_div(call.len_k, kernel.block_keys), units)
-    split = tail if parts > 1 else 0
-    section_heads = 1 if equal else _section_heads(call, heads, tiles_per_head)
-    if kernel.persistent and call.causal and tiles > units == most_workgroups(call):
+    # Equal tiles leave a partly filled last round. Unequal ones end short, and it is the first
+    # that may outlast the rest.
+    if equal:
+        blocks = _ceil_div(call.len_k, kernel.block_keys)
+        split, parts = splits.of_first_tiles(kernel, [blocks], tiles % units, units)
+    else:
+        split, parts = splits.of_first_tiles(
+            kernel, _blocks(kernel, call, tiles_per_head), heads, units
+        )
+
+    if equal or split:
+        section_heads = 1 if equal else heads
+    elif kernel.persistent and call.causal and tiles > units == most_workgroups(call):
         section_heads = _evenly_dealt_heads(kernel, call, heads, tiles_per_head)
+    else:
+        section_heads = _section_heads(call, heads, tiles_per_head)
     schedule = arguments.Schedule(
-        whole_tiles=tiles - split,
-        split_tiles=divisor(max(split, 1)),
+        first_split_tile=tiles - split if equal else 0,
+        split_tiles=divisor(split) if split else arguments.Divisor(),
         parts=divisor(parts),
         xcds=divisor(call.chip.xcds),
         section_heads=divisor(section_heads),
@@ -69,16 +76,13 @@ def most_workgroups(call: Call) -> int:
     return call.chip.compute_units * (_RAGGED_ROUNDS if call.varlen and call.batch > 1 else 1)
 
 
-def _best_parts(kernel: Kernel, tail: int, blocks: int, units: int) -> int:
-    """Into how many runs of keys to cut the tiles of the last, partly filled round."""
-
-    def iterations(parts: int) -> float:
-        rounds = _ceil_div(tail * parts, units)
-        merge = kernel.merge_cost + kernel.partial_cost * tail * parts / units
-        return rounds * (_ceil_div(blocks, parts) + kernel.tile_cost) + (merge if parts > 1 else 0)
-
-    most = min(blocks, MOST_PARTS_PER_CU * units // tail) if tail else 1
-    return min(range(1, most + 1), key=iterations)
+def _blocks(kernel: Kernel, call: Call, tiles_per_head: int) -> list[int]:
+    """For each of a head's tiles. Of several packed sequences, the host knows only the longest."""
+    if call.varlen and call.batch > 1:
+        return [_ceil_div(call.len_k, kernel.block_keys)] * tiles_per_head
+    rows_after = range(0, tiles_per_head * kernel.tile_rows, kernel.tile_rows)
+    keys = ((call.len_k - n * call.causal) * (n < call.len_q) for n in rows_after)
+    return [_ceil_div(max(n, 0), kernel.block_keys) for n in keys]
 
 
 def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
@@ -91,9 +95,8 @@ def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
 def _evenly_dealt_heads(kernel: Kernel, call: Call, heads: int, tiles_per_head: int) -> int:
     """The smallest section whose causal tiles add up evenly, dealt as in kernels/gfx950/queue.h."""
     units, step = call.chip.compute_units, call.chip.xcds * (call.heads // call.kv_heads)
-    rows_after = kernel.tile_rows * torch.arange(tiles_per_head, device="cpu")
-    keys = (call.len_k - rows_after).clamp(min=0)
-    costs = (keys / kernel.block_keys + kernel.tile_cost) * (rows_after < call.len_q)
+    blocks = torch.tensor(_blocks(kernel, call, tiles_per_head), device="cpu")
+    costs = blocks + kernel.tile_cost * (blocks > 0)
 
     def longest(section: int) -> float:
         jobs = costs.repeat_interleave(section).repeat(heads // section)
