@@ -1,15 +1,17 @@
 """Wan2.1's architecture with random weights, narrow and shallow enough for the simulator."""
 
+from typing import Any
+
 import torch
 from diffusers import WanTransformer3DModel
 
 TEXT_DIM = 32
 
 
-def transformer(layers: int = 2, heads: int = 2) -> WanTransformer3DModel:
+def transformer(layers: int = 2, heads: int = 2) -> Any:
     """In fp32. Heads are 128 wide, as in every Wan."""
     torch.manual_seed(0)
-    model = WanTransformer3DModel(
+    model: Any = WanTransformer3DModel(
         num_attention_heads=heads,
         attention_head_dim=128,
         text_dim=TEXT_DIM,

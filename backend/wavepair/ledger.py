@@ -11,7 +11,9 @@ logger = logging.getLogger("wavepair")
 _lock = threading.Lock()
 _calls: Counter[str] = Counter()
 _said: set[str] = set()
-_announced: set[int] = set()  # process ids, since a forked worker inherits this
+_workers: dict[int, str] = {}  # by process id, since a forked worker inherits this
+# Servers often kill their workers outright, so the counts are also logged on the way.
+_MILESTONES = {10**power for power in range(2, 13)}
 
 
 def stats() -> dict[str, int]:
@@ -23,6 +25,9 @@ def stats() -> dict[str, int]:
 def count(path: str) -> None:
     with _lock:
         _calls[path] += 1
+        at_milestone = _calls[path] in _MILESTONES
+    if at_milestone:
+        _report("calls so far")
 
 
 def say_once(message: str) -> None:
@@ -36,19 +41,20 @@ def say_once(message: str) -> None:
 def announce(worker: str, duty: str) -> None:
     """Logs a server worker's start-up line now and its counts at exit, once in a process."""
     with _lock:
-        if os.getpid() in _announced:
+        if os.getpid() in _workers:
             return
-        _announced.add(os.getpid())
-    # Servers configure only their own loggers, which would leave these two lines unseen.
+        _workers[os.getpid()] = worker
+    # Servers configure only their own loggers, which would leave these lines unseen.
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
     logger.info("wavepair: %s %s", worker, duty)
     # Unlike `atexit`, this also runs in a forked worker.
-    Finalize(None, _report, args=(worker,), exitpriority=0)
+    Finalize(None, _report, args=("calls",), exitpriority=0)
 
 
-def _report(worker: str) -> None:
-    counts = " ".join(f"{path}={calls}" for path, calls in sorted(stats().items()))
-    logger.info("wavepair: %s calls: %s", worker, counts or "none")
+def _report(heading: str) -> None:
+    if worker := _workers.get(os.getpid()):
+        counts = " ".join(f"{path}={calls}" for path, calls in sorted(stats().items()))
+        logger.info("wavepair: %s %s: %s", worker, heading, counts or "none")

@@ -68,7 +68,7 @@ def add_member(names: Any, name: str) -> Any:
 @cache
 def has_aiter() -> bool:
     """Whether to extend the framework's AITER backend. Touches no GPU, so a launcher may ask."""
-    return torch.version.hip is not None and aiter.why_absent() is None
+    return bool(torch.version.hip or settings.simulated_arch()) and aiter.why_absent() is None
 
 
 def announce(framework: str, name: str, extends: str | None = None) -> None:

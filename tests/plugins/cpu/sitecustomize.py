@@ -1,0 +1,68 @@
+"""Lets the frameworks' official GPU wheels run on a CPU. Loaded into each of their processes.
+
+Nothing here touches wavepair, or how a framework finds and selects a backend.
+"""
+
+import itertools
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import PathFinder
+
+# After the key is imported, the function is called with it.
+PATCHES = {
+    "torch": "sitecustomize:declare_torchvision_ops",
+    "sglang.multimodal_gen.runtime.layers.usp": "sitecustomize:pack_ulysses_heads_in_torch",
+    "sglang.multimodal_gen.runtime.layers.attention.backends.sdpa": "sitecustomize:plant_fault",
+    "vllm._cpu_ops": "vllm_on_cpu.ops:patch_bookkeeping",
+    "vllm.v1.attention.backends.triton_attn": "vllm_on_cpu.ops:patch_triton_backend",
+    "vllm.v1.attention.backends.rocm_aiter_fa": "vllm_on_cpu.ops:patch_aiter_backend",
+}
+
+
+def declare_torchvision_ops(torch):
+    """torchvision's extension does not load beside a CPU torch, and its import needs these."""
+    if not (torch.version.cuda or torch.version.hip):
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+def pack_ulysses_heads_in_torch(usp):
+    def pack(q, k, v, ranks, out):
+        joined = sys.modules["torch"].cat([q, k, v], dim=-1)
+        return out.copy_(joined.unflatten(1, (ranks, -1)).transpose(0, 1))
+
+    usp.pack_qkv_destination_major_cpu = pack
+
+
+def plant_fault(sdpa):
+    """After so many calls the stock backend loses its partial last tile of keys, as a kernel might."""
+    if "PLANT_FAULT_AFTER_CALLS" not in os.environ:
+        return
+    forward, sound_calls = sdpa.SDPAImpl.forward, int(os.environ["PLANT_FAULT_AFTER_CALLS"])
+    calls = itertools.count()
+
+    def faulty(self, q, k, v, *rest, **named):
+        keys = k.shape[1] if next(calls) < sound_calls else k.shape[1] // 64 * 64
+        return forward(self, q, k[:, :keys], v[:, :keys], *rest, **named)
+
+    sdpa.SDPAImpl.forward = faulty
+
+
+class PatchAfterImport:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name not in PATCHES or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            home, function = PATCHES[name].split(":")
+            getattr(import_module(home), function)(module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+sys.meta_path.insert(0, PatchAfterImport)

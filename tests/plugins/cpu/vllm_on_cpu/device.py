@@ -1,0 +1,29 @@
+from unittest import mock
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """Honours the choice, as the GPU platforms do. vLLM's CPU platform ignores it."""
+        return selected_backend.get_path()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return (
+            "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+        )

@@ -1,0 +1,108 @@
+"""The few compiled operations that greedy serving needs, in plain PyTorch."""
+
+import torch
+
+from tests.support import reference
+
+
+def patch_bookkeeping(cpu_ops):
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    for name, function in globals().items():
+        if name.endswith("_cpu"):
+            setattr(cpu_ops, name, function)
+
+
+def patch_triton_backend(backend):
+    backend.unified_attention = paged_attention
+    backend.triton_reshape_and_cache_flash = write_cache
+
+
+def patch_aiter_backend(backend):
+    def paged_attention_v1(out, workspace, q, k, v, scale, table, starts, lengths, *rest):
+        starts = torch.arange(len(lengths) + 1)
+        paged_attention(
+            q, k, v, out, starts, lengths, table, scale, causal=True, window_size=(-1, -1)
+        )
+
+    zeros = torch.zeros
+    torch.zeros = lambda *shape, pin_memory=False, **options: zeros(*shape, **options)
+    torch.ops._C_cache_ops.reshape_and_cache_flash = write_cache
+    torch.ops.aiter.paged_attention_v1 = paged_attention_v1
+
+
+def write_cache(key, value, key_cache, value_cache, slots, cache_dtype, k_scale, v_scale):
+    live = (slots >= 0).nonzero()[:, 0]
+    where = slots[live] // key_cache.shape[1], slots[live] % key_cache.shape[1]
+    for cache, x, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        cache[where] = (x[live] / scale).to(cache.dtype)
+
+
+def paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
+    for request, rows in _rows(range(len(seqused_k)), cu_seqlens_q):
+        position = torch.arange(seqused_k[request])
+        where = block_table[request, position // k.shape[1]], position % k.shape[1]
+        tensors = q[None, rows], k[where][None], v[where][None]
+        mask = options["causal"], options["window_size"]
+        out[rows] = reference.attention(*tensors, softmax_scale, *mask)[0][0]
+
+
+def _rows(requests, starts):
+    """Each request's index into the runner's state, and its rows in the batch."""
+    return [(int(state), slice(*starts[i : i + 2].tolist())) for i, state in enumerate(requests)]
+
+
+def _length(rows):
+    return rows.stop - rows.start
+
+
+def prepare_prefill_inputs_cpu(ids, lookahead, requests, starts, tokens, prompt_lens, computed):
+    for state, rows in _rows(requests, starts):
+        if computed[state] < prompt_lens[state]:
+            ids[rows] = tokens[state, computed[state] :][: _length(rows)]
+
+
+def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
+    lengths.zero_()
+    lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
+    for state, rows in _rows(requests, starts):
+        positions[rows] = computed[state] + torch.arange(_length(rows))
+
+
+def combine_sampled_and_draft_tokens_cpu(
+    ids, requests, last, starts, lengths, prompt_lens, *drafts
+):
+    last_rows = starts[1 : len(requests) + 1].long() - 1
+    decoding = lengths[: len(requests)] > prompt_lens[requests]
+    ids[last_rows[decoding]] = last.flatten()[requests[decoding]].to(ids.dtype)
+    return last_rows
+
+
+def gather_block_table_cpu(table, output, requests, *sizes):
+    output[: len(requests)] = table[requests]
+
+
+def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block, enabled, padding):
+    slots.fill_(padding)
+    for state, rows in _rows(requests, starts):
+        slots[rows] = table[state, positions[rows] // block] * block + positions[rows] % block
+
+
+def gumbel_sample_cpu(logits, *for_random_sampling):
+    return logits.argmax(-1)
+
+
+def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, tokens):
+    following = torch.zeros(count, dtype=torch.int64)
+    for state, rows in _rows(requests, starts):
+        following[rows] = tokens[state, computed[state] + 1 :][: _length(rows)]
+    return following
+
+
+def post_update_cpu(
+    requests, computed, last, bins, sampled, counts, rejected, starts, tokens, total
+):
+    for i, (state, rows) in enumerate(_rows(requests, starts)):
+        computed[state] += _length(rows)
+        if counts[i]:
+            last[state] = tokens[state, total[state]] = sampled[i, 0]
+            total[state] += 1

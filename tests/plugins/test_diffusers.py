@@ -1,0 +1,183 @@
+"""The diffusers plugin, in the real package."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from diffusers import ContextParallelConfig, UniPCMultistepScheduler, WanPipeline
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+import wavepair
+from examples import activations, small_wan
+from tests.plugins import ranks
+from tests.support.activations import real_activations
+from tests.support.reference import normal_inputs, relative_error
+from wavepair.plugins.diffusers import enable
+
+BF16_ROUNDING = 4e-3
+
+
+@pytest.fixture
+def gfx942(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+
+
+@torch.no_grad()
+def step(model, **shape):
+    inputs = small_wan.inputs(**{"frames": 2, "size": 12} | shape)
+    return model(**{name: x.to(model.dtype) for name, x in inputs.items()}, return_dict=False)[0]
+
+
+def both(*tensors, **options):
+    """Ours, and diffusers' own in float64."""
+    ours = dispatch_attention_fn(*tensors, backend="wavepair", **options)
+    if (mask := options.get("attn_mask")) is not None and mask.is_floating_point():
+        options["attn_mask"] = mask.double()
+    return ours, dispatch_attention_fn(*(x.double() for x in tensors), backend="native", **options)
+
+
+def test_wan_runs_on_the_hip_kernel_until_reset(gfx942, served_by):
+    model, other = small_wan.transformer().bfloat16(), small_wan.transformer().bfloat16()
+    enable(model)
+    with served_by(hip=4):
+        ours = step(model)
+    model.reset_attention_backend()
+    with served_by():
+        stock = step(model)
+        step(other)
+    exact = step(other.double())
+    assert relative_error(ours, exact) < 1.25 * relative_error(stock, exact)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "path"),
+    [
+        ({}, {"scale": 0.3}, "hip"),
+        ({"len_k": 40}, {"is_causal": True}, "hip"),
+        ({}, {"is_causal": True}, "framework"),
+        ({"kv_heads": 1}, {"enable_gqa": True}, "hip"),
+        ({}, {"attn_mask": torch.linspace(-4, 4, 70).bfloat16().expand(40, 70)}, "framework"),
+        ({}, {"attn_mask": torch.ones(40, 70, dtype=torch.bool).triu()}, "framework"),
+    ],
+)
+def test_no_argument_is_dropped(gfx942, served_by, shape, options, path):
+    with served_by(**{path: 1}):
+        ours, exact = both(*normal_inputs(**{"len_q": 40, "len_k": 70} | shape, heads=2), **options)
+    assert relative_error(ours, exact) < BF16_ROUNDING
+
+
+def test_dropout_and_the_lse_are_passed_on():
+    q, k, v = normal_inputs(5, 9, heads=2)
+    assert relative_error(*both(q, k, v, dropout_p=0.5)) > 0.1
+    asked = {"attention_kwargs": {"return_lse": True}, "backend": "wavepair"}
+    _, lse = dispatch_attention_fn(torch.zeros_like(q), k, v, **asked)
+    torch.testing.assert_close(lse, torch.full((1, 5, 2), 9.0).log())
+
+
+@pytest.mark.parametrize(
+    ("mask_as", "path"),
+    [
+        (lambda seen: seen, "hip"),
+        (lambda seen: seen[:, None, None], "hip"),
+        (lambda seen: seen[:, None, None].bfloat16().log(), "framework"),
+    ],
+)
+def test_masked_keys_reach_no_output(gfx942, served_by, mask_as, path):
+    seen = torch.ones(2, 16, dtype=torch.bool)
+    seen[0, 13:] = seen[1, [0, 4, 9]] = False
+    q, k, _ = normal_inputs(3, 16, batch=2)
+    v = torch.where(seen, 1, 100)[..., None, None].expand_as(k).bfloat16()
+    with served_by(**{path: 1}):
+        out, _ = both(torch.zeros_like(q), k, v, attn_mask=mask_as(seen))
+    torch.testing.assert_close(out, torch.ones_like(out))
+
+
+def test_a_forced_path_is_never_left_to_the_framework(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    with pytest.raises(wavepair.UnsupportedCallError, match="attn_mask"):
+        both(*normal_inputs(4, 4), attn_mask=torch.zeros(4, 4))
+
+
+def test_autocast_casts_as_it_would_for_sdpa(gfx942, served_by):
+    q, k, v = normal_inputs(9, 9)
+    with torch.autocast("cpu", torch.bfloat16), served_by(hip=1):
+        dispatch_attention_fn(q.float(), k.float(), v, backend="wavepair")
+
+
+@pytest.mark.slow
+def test_a_compiled_model_has_no_graph_break(served_by):
+    model = small_wan.transformer(layers=1)
+    enable(model)
+    eager = step(model)
+    model.compile(fullgraph=True, backend="eager")
+    with served_by(torch=2):
+        torch.testing.assert_close(step(model), eager)
+
+
+def test_bad_arguments_are_named(monkeypatch):
+    with pytest.raises(ValueError, match="precision"):
+        enable(small_wan.transformer(), "int4")
+    with pytest.raises(ValueError, match="Linear has no attention layer"):
+        enable(torch.nn.Linear(1, 1))
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "last_steps=1")
+    with pytest.raises(ValueError, match="whole pipeline"):
+        enable(small_wan.transformer(), "fp8")
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [  # steps of two blocks, each self- then cross-attention
+        ("", "8888 8888 8888"),
+        ("cross", "8-8- 8-8- 8-8-"),
+        ("layer=1", "88-- 88-- 88--"),
+        ("first_steps=1", "---- 8888 8888"),
+        ("last_steps=1,layer=0", "--88 --88 ----"),
+    ],
+)
+def test_chosen_calls_stay_in_16_bits(monkeypatch, precisions, setting, expected):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    pipeline = WanPipeline(None, None, None, scheduler, small_wan.transformer())
+    enable(pipeline, "fp8")
+    for _ in range(2):  # the second video starts from step 0 again
+        pipeline(
+            prompt_embeds=small_wan.inputs()["encoder_hidden_states"],
+            **{"height": 32, "width": 32, "num_frames": 1, "output_type": "latent"},
+            **{"num_inference_steps": 3, "guidance_scale": 1},
+        )
+    assert precisions() == expected.replace(" ", "") * 2
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_under_ring_and_ulysses(gfx942):
+    model = small_wan.transformer().bfloat16()
+    enable(model)
+    alone = step(model, text_tokens=64)
+    for results in ranks.run(2, context_parallel_steps):
+        # A ring attends each rank's keys in turn; cross-attention is never split.
+        assert [calls for _, calls in results] == [{"hip": 6}, {"hip": 10}]
+        for out, _ in results:
+            assert relative_error(out, alone) < 2 * BF16_ROUNDING
+
+
+def context_parallel_steps():
+    torch.accelerator.device_count = lambda: 1  # diffusers divides by it
+    results = []
+    for degree in ("ring_degree", "ulysses_degree"):
+        model = small_wan.transformer().bfloat16()
+        enable(model)
+        model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
+        results.append((step(model, text_tokens=64), wavepair.stats()))
+    return results
+
+
+@pytest.mark.slow
+def test_the_demo_runs_offline_from_saved_activations(tmp_path):
+
+    activations.save({12: real_activations(12, 300)}, tmp_path / "saved")
+    command = [sys.executable, "-m", "examples.demo", "--tokens=300", "--activations"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "WAVEPAIR_SIMULATE": "gfx942"}
+    printed = subprocess.check_output([*command, tmp_path / "saved"], text=True, env=environment)
+    assert "hip x4" in printed and "layer 12" in printed and "hip x1" in printed

@@ -1,0 +1,55 @@
+"""`vllm serve` and `sglang serve`, from the official wheels, on a widened SmolLM2.
+
+WHOLE_MODEL=1 serves all 30 layers. With -s, the tests print their divergences.
+"""
+
+import re
+
+import pytest
+
+from tests.plugins import llm
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
+
+STOCK = {llm.vllm: "triton_attn", llm.sglang: "torch_native"}
+BF16_NATS = 5e-3
+FP8_NATS = 5e-2
+
+
+@pytest.fixture(scope="module", params=STOCK, ids=lambda serve: serve.__name__)
+def serve(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def stock(serve):
+    return serve(STOCK[serve], WAVEPAIR_SIMULATE="gfx942")
+
+
+def check(stock, ours, ranks, limit):
+    assert sorted(ours.run.calls) == list(range(ranks))
+    for calls in ours.run.calls.values():
+        assert list(calls) == ["hip"]
+        # The prompts' uncached tokens fill at least four chunks.
+        assert calls["hip"] >= 4 * llm.LAYERS and calls["hip"] % llm.LAYERS == 0
+    assert ours.cached_tokens[1] >= 288
+    divergences = llm.divergences(stock, ours)
+    print("KL from the stock backend, by prompt:", *(f"{nats:.1e}" for nats in divergences))
+    assert max(divergences) < limit
+
+
+def test_installing_changes_nothing(stock):
+    assert "wavepair: " not in stock.run.log
+
+
+def test_another_context_would_be_noticed(stock):
+    """Each position is compared with the next, as if a mask were off by one."""
+    [scored, *_] = stock.logprobs
+    before, after = (stock._replace(logprobs=[part]) for part in (scored[:-1], scored[1:]))
+    assert llm.divergences(before, after)[0] > 10 * FP8_NATS
+
+
+def test_prefill_runs_on_the_gfx942_kernel_and_decode_on_aiter(serve, stock):
+    ours = serve("wavepair", aiter=True, WAVEPAIR_SIMULATE="gfx942")
+    assert re.search("rank 0 is wavepair .* extending (aiter|ROCM_AITER_FA)", ours.run.log)
+    check(stock, ours, 1, BF16_NATS)
