@@ -1,6 +1,6 @@
 """Times one compute unit over a kernel's executed instructions. See docs/cycle-model.md."""
 
-from cdnasim.timing.chip import launch_overhead, makespan, resident_workgroups
+from cdnasim.timing.chip import deal, launch_overhead, makespan, resident_workgroups
 from cdnasim.timing.compute_unit import Run, run
 from cdnasim.timing.memory_path import Company
 from cdnasim.timing.operations import Cause
@@ -17,6 +17,7 @@ __all__ = [
     "Run",
     "Trace",
     "assumed",
+    "deal",
     "launch_overhead",
     "makespan",
     "matrix_spans",

@@ -18,16 +18,23 @@ def resident_workgroups(trace: Trace, chip: Parameters) -> int:
     return min(by_waves, int(chip.lds_bytes // trace.lds_bytes)) if trace.lds_bytes else by_waves
 
 
-def makespan(durations: Sequence[float], chip: Parameters, resident: int = 1) -> float:
-    """Workgroup i goes to XCD i mod 8, and there, in order, to the first slot that falls free."""
-    xcds = int(chip.xcds)
-    longest = 0.0
-    for xcd in range(xcds):
-        slots = [0.0] * (int(chip.compute_units) // xcds * resident)
-        for duration in durations[xcd::xcds]:
-            heapq.heapreplace(slots, slots[0] + duration)
-        longest = max(longest, *slots)
-    return longest
+def deal(durations: Sequence[float], chip: Parameters) -> list[list[int]]:
+    """The workgroups that each CU runs, one at a time.
+
+    Workgroup i goes to XCD i mod 8, and there, in order, to the first CU that falls free.
+    """
+    xcds, units = int(chip.xcds), int(chip.compute_units)
+    queues: list[list[int]] = [[] for _ in range(units)]
+    free = [[(0.0, unit) for unit in range(xcd, units, xcds)] for xcd in range(xcds)]
+    for workgroup, duration in enumerate(durations):
+        time, unit = free[workgroup % xcds][0]
+        heapq.heapreplace(free[workgroup % xcds], (time + duration, unit))
+        queues[unit].append(workgroup)
+    return queues
+
+
+def makespan(durations: Sequence[float], chip: Parameters) -> float:
+    return max(sum(durations[n] for n in queue) for queue in deal(durations, chip))
 
 
 def launch_overhead(trace: Trace, chip: Parameters) -> float:

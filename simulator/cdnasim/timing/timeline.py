@@ -35,7 +35,7 @@ def draw(run: Run, path: str | os.PathLike[str], start: int, end: int, title: st
         for row, (_, colour, causes) in enumerate(_ROWS):
             chosen = [x for cause in causes for x in spans[cause]] if causes else matrix_spans(wave)
             bars = [(a - start, b - a) for a, b in chosen if b > start and a < end]
-            axes.broken_barh(bars, (row - 0.4, 0.8), color=colour, linewidth=0)
+            axes.broken_barh(bars, (row - 0.4, 0.8), color=colour, linewidth=0, snap=False)
         axes.set_yticks(range(len(_ROWS)), [label for label, *_ in _ROWS])
         axes.set(xlim=(0, end - start), ylim=(len(_ROWS) - 0.5, -0.5), ylabel=f"wave {number}")
         axes.spines[["top", "right"]].set_visible(False)
