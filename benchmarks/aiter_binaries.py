@@ -80,6 +80,11 @@ class Launch:
         )
 
 
+def keeps_heads_apart(heads: int, len_q: int) -> bool:
+    """Whether a causal launch gives each XCD heads of its own, or a run of each head's tiles."""
+    return heads % 8 == 0 and len_q <= 16384
+
+
 def v3_launch(
     arch: str,
     q: Tensor,
@@ -111,7 +116,7 @@ def v3_launch(
         return [x.stride(axis) * x.element_size() for axis in (1, 2, 0)]
 
     q_token, *q_outer = strides(q)
-    paired_in_order = causal and (heads % 8 != 0 or longest > 16384)
+    paired_in_order = causal and not keeps_heads_apart(heads, longest)
     slots = [
         *(x.data_ptr() for x in (out, q, k, v, lse)),
         dim**-0.5 if scale is None else float(scale),

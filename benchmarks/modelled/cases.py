@@ -1,0 +1,125 @@
+"""The rows of benchmarks/cycles.py, and their targets. A new comparison is a new row here."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from modelled import aiter_v3, ours
+from modelled.problem import Contender, Problem
+
+ROUNDINGS = ("rtne", "rtna", "rtz")
+
+
+class Case(NamedTuple):
+    name: str
+    group: str  # "loops" and "activations" time the steady loop, and the others whole calls
+    problem: Problem
+    rival: Contender | None = aiter_v3
+    rival_problem: Problem | None = None  # if it is not the same
+    least_ratio: float = 1.0
+    least_busy: float = 0.0
+    sensitivity: bool = False  # whether --sensitivity covers it unasked
+
+    @property
+    def times_loop(self) -> bool:
+        return self.group in ("loops", "activations")
+
+
+def _dense(arch: str, batch: int, heads: int, len_q: int, len_k: int, **options: Any) -> Problem:
+    return Problem(arch, ((len_q, len_k),) * batch, heads, heads, **options)
+
+
+def _prefill(*lengths: tuple[int, int], **options: Any) -> Problem:
+    """A layer of an 8B language model on gfx942, in AITER's default rounding."""
+    return Problem("gfx942", lengths, 32, 8, causal=True, rounding="rtna", **options)
+
+
+def _gfx942_loops() -> list[Case]:
+    targets = {"rtne": (0.88, 1.25), "rtna": (0.88, 1.20), "rtz": (0.90, 1.10)}
+    rows = []
+    for rounding, (busy, ratio) in targets.items():
+        problem = _dense("gfx942", 1, 32, 16384, 16384, rounding=rounding)
+        goals: dict[str, Any] = {"least_ratio": ratio, "least_busy": busy, "sensitivity": True}
+        rows.append(Case(f"bf16-{rounding}", "loops", problem, **goals))
+    causal = _prefill((8192, 8192))
+    return [
+        *rows,
+        Case("bf16-causal", "loops", causal, least_ratio=1.15),
+        Case("bf16-causal-real", "activations", replace(causal, real_inputs=True)),
+    ]
+
+
+def _gfx942_calls() -> list[Case]:
+    square = ((2, 24, 8192), (1, 32, 16384), (1, 16, 131072), (1, 12, 32760), (1, 40, 75600))
+    shapes = [(*x, x[-1]) for x in (*square, (1, 24, 4608))] + [(1, 12, 32760, 512)]
+    rows = []
+    for batch, heads, len_q, len_k in shapes:
+        shape = f"{batch}x{heads}x{len_q}" + (f"x{len_k}" if len_k != len_q else "")
+        for rounding in ROUNDINGS:
+            problem = _dense("gfx942", batch, heads, len_q, len_k, rounding=rounding)
+            shortest = rounding == "rtz" and len_k == 512
+            rows.append(Case(f"{shape}-{rounding}", "calls", problem, sensitivity=shortest))
+    return rows
+
+
+def _gfx942_serving() -> list[Case]:
+    dense = _prefill((8192, 8192))
+    rows = [Case("causal-8k", "serving", dense)]
+    for name, page_size, most in (("varlen", 0, 1.05), ("paged16", 16, 1.1), ("paged1", 1, 1.1)):
+        problem = replace(dense, varlen=True, page_size=page_size)
+        rows.append(Case(f"{name}-8k", "serving", problem, ours, dense, least_ratio=1 / most))
+    return rows
+
+
+def _gfx942_sweep() -> list[Case]:
+    """Where the routing table needs to know who wins. Nothing here is a target."""
+    problems = {}
+    for batch in (1, 4, 16):
+        for tokens in (128, 256, 512, 1024, 2048, 4096):
+            problems[f"causal-{batch}x{tokens}"] = _prefill(*[(tokens, tokens)] * batch)
+    ragged = {
+        "64x128": (128,) * 64,
+        "32x256": (256,) * 32,
+        "16x512": (512,) * 16,
+        "8x1024": (1024,) * 8,
+        "2x4096": (4096,) * 2,
+        "mixed-short": (37, 410, 96, 250, 180, 64, 500, 301) * 2,
+        "mixed": (1900, 120, 640, 3000, 75, 410, 1100, 260),
+        "one-long": (6000, *(100,) * 15),
+    }
+    for name, lengths in ragged.items():
+        problems[f"varlen-{name}"] = _prefill(*((n, n) for n in lengths), varlen=True)
+    for batch, len_k in ((1, 8192), (1, 32768), (8, 8192)):
+        for len_q in (16, 128, 256, 512, 2048):
+            prefixed = _prefill(*[(len_q, len_k)] * batch, varlen=True)
+            problems[f"prefix-{batch}x{len_q}x{len_k}"] = prefixed
+    return [Case(name, "sweep", problem, least_ratio=0) for name, problem in problems.items()]
+
+
+def _gfx950_loops() -> list[Case]:
+    causal = _dense("gfx950", 1, 32, 16384, 16384, causal=True, dtype=torch.float8_e4m3fn)
+    return [
+        Case("fp8-causal", "loops", causal, least_ratio=1.40, least_busy=0.84, sensitivity=True),
+    ]
+
+
+CASES = {
+    "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_gfx942_serving(), *_gfx942_sweep()],
+    "gfx950": _gfx950_loops(),
+}
+
+# Small enough to simulate in full: longer than any probe, with partial tiles and a split tail.
+_RAGGED = ((900, 900), (130, 1700), (400, 400))
+FULL_RUNS = {
+    "gfx942": {
+        "dense": _dense("gfx942", 1, 1, 1800, 1500, compute_units=4),
+        "causal": _dense("gfx942", 1, 1, 2200, 2200, causal=True, compute_units=2),
+        "ragged": Problem("gfx942", _RAGGED, 2, 1, causal=True, varlen=True, compute_units=4),
+    },
+    "gfx950": {
+        "causal": _dense(
+            "gfx950", 1, 1, 3000, 3000, causal=True, dtype=torch.float8_e4m3fn, compute_units=2
+        ),
+    },
+}

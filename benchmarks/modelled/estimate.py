@@ -1,0 +1,214 @@
+"""The cycles of a loop and of a whole call, from a few simulated workgroups.
+
+Every contender gets the same rules. A workgroup of its attention kernel is simulated at three key
+lengths, on small problems of the same variant. The real launch's workgroups are priced from that
+curve and dealt to the XCDs and CUs in the hardware's order.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from cdnasim import timing
+from cdnasim.timing import Parameters
+from modelled.problem import EMPTY, WHOLE, Contender, Job, Problem, Step, inputs
+
+# Keys beyond those on a causal diagonal. The last two give the loop's cost.
+_PROBE_KEYS = (128, 512, 1024)
+_FP8_PROBE_KEYS = (128, 768, 1792)  # its iterations are longer, and unrolled further
+_MOST_SAMPLED_WORKGROUPS = 16
+
+
+class Loop(NamedTuple):
+    cycles: float  # per iteration
+    busy: float  # the share of them that the QK and PV products take
+    fixed_cycles: float  # per workgroup
+
+
+class Traffic(NamedTuple):
+    """Per iteration."""
+
+    matrix_instructions: float
+    matrix_cycles: float
+    lds_bytes: float
+    l1_bytes: float
+    conflict_cycles: float
+
+
+class Crowd(NamedTuple):
+    """Rounded, so that launches can share timings."""
+
+    busy_units: int
+    sharers: int  # CUs of an XCD that read the same keys at once
+
+
+class Sample(NamedTuple):
+    """One recorded workgroup. It is its own key in the caches, by way of `step`."""
+
+    step: Step
+    workgroup: int
+
+    @property
+    def job(self) -> Job:
+        return self.step.jobs[self.workgroup]
+
+
+def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
+    crowd = crowd_of(attention_step(contender, problem).jobs, chip)
+    short, long = _curve(contender, problem)[-2:]
+    short_cycles, long_cycles = _cycles(short, chip, crowd), _cycles(long, chip, crowd)
+    cycles = (long_cycles - short_cycles) / (long.job.blocks - short.job.blocks)
+    busy = problem.matrix_cycles(*contender.tile(problem)) / cycles
+    return Loop(cycles, busy, long_cycles - cycles * long.job.blocks)
+
+
+def traffic(contender: Contender, problem: Problem, chip: Parameters) -> Traffic:
+    short, long = _curve(contender, problem)[-2:]
+    less, more = (timing.profile(timing.run(_trace(x), chip)) for x in (short, long))
+    blocks = long.job.blocks - short.job.blocks
+    return Traffic(*((getattr(more, x) - getattr(less, x)) / blocks for x in Traffic._fields))
+
+
+def longest_run(contender: Contender, problem: Problem, chip: Parameters) -> timing.Run:
+    """The longest simulated workgroup, to look into."""
+    sample = _curve(contender, problem)[-1]
+    crowd = crowd_of(attention_step(contender, problem).jobs, chip)
+    return timing.run(_trace(sample), chip, company(sample.step, crowd))
+
+
+def whole_call(contender: Contender, problem: Problem, chip: Parameters) -> float:
+    launches = [
+        _attention_launch(contender, problem, step.jobs, chip)
+        if step.jobs
+        else _uniform_launch(step, chip)
+        for step in _steps(contender, problem)
+    ]
+    return sum(launches)
+
+
+def attention_step(contender: Contender, problem: Problem) -> Step:
+    return next(step for step in _steps(contender, problem) if step.jobs)
+
+
+def crowd_of(jobs: Sequence[Job], chip: Parameters) -> Crowd:
+    xcds = int(chip.xcds)
+    per_xcd = int(chip.compute_units) // xcds
+    streams = [job.stream for job in jobs[::xcds] if job.kind != EMPTY] or [None]
+    rounds = [streams[n : n + per_xcd] for n in range(0, len(streams), per_xcd)]
+    sharers = len(streams) / sum(len(set(each)) for each in rounds)
+    quarter = chip.compute_units / 4
+    working = min(chip.compute_units, sum(job.kind != EMPTY for job in jobs))
+    return Crowd(round(quarter * math.ceil(working / quarter)), 2 ** int(math.log2(sharers)))
+
+
+def company(step: Step, crowd: Crowd) -> timing.Company:
+    return timing.Company(crowd.busy_units, dict.fromkeys(step.streamed, crowd.sharers))
+
+
+def _attention_launch(
+    contender: Contender, problem: Problem, jobs: Sequence[Job], chip: Parameters
+) -> float:
+    tile = contender.tile(problem)
+    if sum(job.queries * job.blocks * tile.keys for job in jobs) < problem.scores:
+        raise ValueError(f"the jobs that {contender.name} lists leave some of the work out")
+    crowd, half = crowd_of(jobs, chip), tile.queries // 2
+
+    @cache
+    def as_whole(half_full: bool, count: int) -> float:
+        curve = _curve(contender, problem, half if half_full else None)
+        blocks = [sample.job.blocks for sample in curve]
+        cycles = [_cycles(sample, chip, crowd) for sample in curve]
+        slope = (cycles[-1] - cycles[-2]) / (blocks[-1] - blocks[-2])
+        nearest = min(max(count, blocks[0]), blocks[-1])
+        return float(np.interp(nearest, blocks, cycles)) + slope * (count - nearest)
+
+    @cache
+    def extra(half_full: bool, kind: str) -> float:
+        if kind == WHOLE:
+            return 0
+        sample = _example(contender, problem, kind, half if half_full else None)
+        return _cycles(sample, chip, crowd) - as_whole(half_full, sample.job.blocks)
+
+    def price(job: Job) -> float:
+        half_full = 0 < job.queries <= half
+        return as_whole(half_full, job.blocks) + extra(half_full, job.kind)
+
+    trace = _trace(_curve(contender, problem)[-1])
+    resident = timing.resident_workgroups(trace, chip)
+    assert resident == 1, "workgroups that share a CU would have to be timed together"
+    return timing.launch_overhead(trace, chip) + timing.makespan(list(map(price, jobs)), chip)
+
+
+def _uniform_launch(step: Step, chip: Parameters) -> float:
+    """Times some of the workgroups that one CU gets, side by side, and scales to all of them."""
+    dealt = range(0, step.workgroups, int(chip.compute_units))
+    trace = _recorded(step, dealt[:_MOST_SAMPLED_WORKGROUPS])
+    cycles = timing.run(trace, chip, timing.Company(busy_units=step.workgroups)).cycles
+    return timing.launch_overhead(trace, chip) + cycles * len(dealt) / len(trace.workgroups)
+
+
+def _small(contender: Contender, problem: Problem, keys: int, queries: int | None) -> Problem:
+    """One tile of one head, full unless `queries` says, on one CU so that nothing splits it."""
+    queries = queries or contender.tile(problem).queries
+    lengths = ((queries, keys + queries * problem.causal),)
+    return replace(problem, lengths=lengths, heads=1, kv_heads=1, compute_units=1)
+
+
+def _curve(contender: Contender, problem: Problem, queries: int | None = None) -> list[Sample]:
+    fewest, *more = _FP8_PROBE_KEYS if problem.fp8 else _PROBE_KEYS
+    keys = (0 if problem.causal else fewest, *more)
+    probes = (_small(contender, problem, n, queries) for n in keys)
+    return [next(_samples(contender, probe, WHOLE)) for probe in probes]
+
+
+def _example(contender: Contender, problem: Problem, kind: str, queries: int | None) -> Sample:
+    """A short job of another kind. Those arise with more CUs than tiles, or with several tiles."""
+    small = _small(contender, problem, _PROBE_KEYS[-1], queries)
+    rows = contender.tile(problem).queries
+    probes = [
+        replace(small, compute_units=problem.units),
+        replace(small, lengths=((2 * rows, 2 * rows),)),
+        replace(small, lengths=((4 * rows, 4 * rows), (rows, rows))),
+    ]
+    for probe in probes:
+        for sample in _samples(contender, probe, kind):
+            return sample
+    raise LookupError(f"no small problem gives {contender.name} a job of the kind {kind!r}")
+
+
+def _samples(contender: Contender, probe: Problem, kind: str) -> Iterator[Sample]:
+    step = _ready_step(contender, probe)
+    return (Sample(step, n) for n, job in enumerate(step.jobs) if job.kind == kind)
+
+
+@cache
+def _ready_step(contender: Contender, probe: Problem) -> Step:
+    """The attention launch, after any that prepare its operands have run."""
+    for step in contender.steps(probe, inputs(probe, filled=True)):
+        if step.jobs:
+            return step
+        step.record()
+    raise LookupError(f"{contender.name} makes no attention launch")
+
+
+@cache
+def _steps(contender: Contender, problem: Problem) -> list[Step]:
+    return contender.steps(problem, inputs(problem, filled=False))
+
+
+@cache
+def _recorded(step: Step, workgroups: Sequence[int]) -> timing.Trace:
+    return step.record(workgroups)
+
+
+def _trace(sample: Sample) -> timing.Trace:
+    return _recorded(sample.step, (sample.workgroup,))
+
+
+@cache
+def _cycles(sample: Sample, chip: Parameters, crowd: Crowd) -> int:
+    return timing.run(_trace(sample), chip, company(sample.step, crowd)).cycles

@@ -1,0 +1,99 @@
+"""wavepair's compiled kernels as a contender, launched by the plan that production uses."""
+
+import struct
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import cdnasim
+from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
+from modelled.problem import inputs as make_inputs
+from toolchain import build, compiler
+from wavepair.call import Call
+from wavepair.devices import Chip
+from wavepair.memory import span_bytes
+from wavepair.paths.hip import catalog, plan, simulated
+from wavepair.request import Request
+
+name = "wavepair"
+
+_WORK_FIELDS = 6  # of jobs.hip
+
+
+def why_not(problem: Problem) -> str | None:
+    call, _ = _describe(problem, make_inputs(problem, filled=False))
+    kernel = catalog.find(call)
+    return kernel if isinstance(kernel, str) else plan.why_not(kernel, call)
+
+
+@cache
+def tile(problem: Problem) -> Tile:
+    kernel = catalog.find(_describe(problem, make_inputs(problem, filled=False))[0])
+    assert isinstance(kernel, catalog.Kernel), kernel
+    return Tile(kernel.tile_rows, kernel.block_keys)
+
+
+def steps(problem: Problem, inputs: Inputs) -> list[Step]:
+    call, request = _describe(problem, inputs)
+    launches, _ = plan.make(call, request.operands(call, None))
+    return [_step(problem, launch) for launch in launches]
+
+
+def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
+    q, k, v = inputs[:3]
+    options: dict[str, Any] = dict(
+        zip(("q_descale", "k_descale", "v_descale"), inputs.descales, strict=False)
+    )
+    if problem.varlen:
+        q, k, v = q[0], k[0], v[0]
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = inputs.cu_seqlens
+        options["max_seqlen_q"], options["max_seqlen_k"] = problem.longest
+    if problem.page_size:
+        k, v = (x.unflatten(0, (-1, problem.page_size)) for x in (k, v))
+        options["block_table"] = _scattered_pages(problem)
+    modes = {name: getattr(problem, name) for name in ("causal", "rounding", "precision")}
+    request = Request(q, k, v, **modes, **options)
+    return request.describe()._replace(chip=Chip(problem.arch, problem.units, True)), request
+
+
+def _scattered_pages(problem: Problem) -> torch.Tensor:
+    """The sequences must fill whole pages."""
+    counts = [keys // problem.page_size for _, keys in problem.lengths]
+    random = torch.Generator().manual_seed(0)
+    pages = torch.randperm(sum(counts), generator=random, dtype=torch.int32)
+    return torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
+
+
+def _step(problem: Problem, launch: plan.Launch) -> Step:
+    kernel = simulated.load(launch.code_object).kernel(launch.kernel)
+    tensors = launch.reads + launch.writes
+    buffers = [cdnasim.Buffer(x.data_ptr(), span_bytes(x)) for x in tensors]
+    shared = kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch
+    if "attention" not in launch.kernel:
+        return Step(*shared)
+    return Step(*shared, _jobs(problem, launch, buffers), buffers[1:3])
+
+
+def _jobs(problem: Problem, launch: plan.Launch, buffers: list[cdnasim.Buffer]) -> list[Job]:
+    work = np.zeros((launch.workgroups, _WORK_FIELDS), np.int32)
+    arrays = [cdnasim.Buffer.of(x) for x in (work, np.frombuffer(launch.arguments, np.uint8))]
+    pointers = struct.pack("<2Q", *(array.address for array in arrays))
+    lister = _job_lister(problem.arch, tile(problem))
+    cdnasim.launch(lister, pointers, [launch.workgroups], [1], arrays + buffers)
+    return [
+        Job("part" if is_split else WHOLE, queries, end - first, (sequence, kv_head, first))
+        if queries > 0
+        else Job(EMPTY, 0, 0, None)
+        for sequence, kv_head, queries, is_split, first, end in work.tolist()
+    ]
+
+
+@cache
+def _job_lister(arch: str, size: Tile) -> cdnasim.Kernel:
+    sizes = f"-DTILE_ROWS={size.queries}", f"-DBLOCK_KEYS={size.keys}"
+    flags = (*compiler.KERNEL_FLAGS, f"-I{build.KERNELS}", *sizes)
+    assembly = compiler.compile_hip(Path(__file__).with_name("jobs.hip"), arch, flags)
+    return cdnasim.CodeObject(compiler.assemble(assembly, arch)).kernel()

@@ -1,0 +1,157 @@
+"""An attention problem, and what a contender must say about its way of solving one."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import cdnasim
+from cdnasim import timing
+
+_FLOPS_PER_CU_CYCLE = {("gfx942", False): 2048, ("gfx950", False): 4096, ("gfx950", True): 8192}
+_REAL_LAYER = 12
+
+
+@dataclass(frozen=True)
+class Problem:
+    arch: str
+    lengths: tuple[tuple[int, int], ...]  # queries and keys of each sequence
+    heads: int
+    kv_heads: int
+    causal: bool = False
+    rounding: str = "rtne"
+    varlen: bool = False
+    page_size: int = 0
+    dtype: torch.dtype = torch.bfloat16  # of the inputs
+    precision: str = "native"
+    head_dims: tuple[int, int] = (128, 128)
+    real_inputs: bool = False  # a language model's activations; otherwise normal random numbers
+    compute_units: int = 0  # 0 is the whole chip
+
+    @property
+    def units(self) -> int:
+        return self.compute_units or int(timing.parameters(self.arch).compute_units)
+
+    @property
+    def fp8(self) -> bool:
+        return self.precision == "fp8" or self.dtype.itemsize == 1
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        return max(q for q, _ in self.lengths), max(k for _, k in self.lengths)
+
+    @property
+    def scores(self) -> float:
+        """Those that the mask keeps."""
+        return self.heads * sum(q * k - self.causal * q * (q - 1) / 2 for q, k in self.lengths)
+
+    def matrix_cycles(self, queries: int, keys: int) -> float:
+        """What the QK and PV products alone take on one CU."""
+        return 2 * queries * keys * sum(self.head_dims) / _FLOPS_PER_CU_CYCLE[self.arch, self.fp8]
+
+
+class Inputs(NamedTuple):
+    """q, k and v are [B, S, H, D], with B = 1 and the sequences end to end if they are packed."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cu_seqlens: tuple[Tensor, ...]
+    descales: tuple[Tensor, ...]
+
+
+def inputs(problem: Problem, filled: bool) -> Inputs:
+    """Unless `filled`, they are zeros that take no memory until they are read."""
+    random = torch.Generator().manual_seed(0)
+    starts = [[0, *accumulate(each)] for each in zip(*problem.lengths, strict=True)]
+    batch = 1 if problem.varlen else len(problem.lengths)
+    len_q, len_k = (each[-1] // batch for each in starts)
+    dim, dim_v = problem.head_dims
+    shapes = [
+        (batch, len_q, problem.heads, dim),
+        (batch, len_k, problem.kv_heads, dim),
+        (batch, len_k, problem.kv_heads, dim_v),
+    ]
+    if not filled:
+        q, k, v = (_untouched(shape, problem.dtype) for shape in shapes)
+    elif problem.real_inputs:
+        real_q, real_k, real_v = (x[:, :len_k].to(problem.dtype) for x in _real_head())
+        q, k, v = real_q[:, -len_q:].contiguous(), real_k, real_v
+    else:
+        q, k, v = (torch.randn(shape, generator=random).to(problem.dtype) for shape in shapes)
+    cu_seqlens = tuple(torch.tensor(each, dtype=torch.int32) for each in starts)
+    descales = tuple(torch.ones(1) for _ in shapes if problem.dtype.itemsize == 1)
+    return Inputs(q, k, v, cu_seqlens if problem.varlen else (), descales)
+
+
+def _untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    memory = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
+
+
+@cache
+def _real_head() -> tuple[Tensor, Tensor, Tensor]:
+    """One head, with the model's softmax scale folded into q."""
+    from examples import activations
+
+    q, k, v, scale = activations.capture(layers=[_REAL_LAYER])[_REAL_LAYER].padded()
+    q = q * (scale * math.sqrt(q.shape[-1]))
+    return q[:, :, :1].contiguous(), k[:, :, :1].contiguous(), v[:, :, :1].contiguous()
+
+
+class Job(NamedTuple):
+    """A workgroup of an attention kernel. Jobs of one kind have the same fixed cost."""
+
+    kind: str  # WHOLE, EMPTY, or another name for jobs with another fixed cost
+    queries: int  # in its tile
+    blocks: int  # iterations of the loop over keys
+    stream: Hashable  # equal for jobs that read the same keys
+
+
+WHOLE, EMPTY = "whole", "empty"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A launch. Only the attention kernel has `jobs`; the workgroups of any other are alike."""
+
+    kernel: cdnasim.Kernel
+    arguments: bytes
+    grid: Sequence[int]
+    block: Sequence[int]
+    buffers: Sequence[cdnasim.Buffer]
+    owner: Any  # keeps the buffers alive
+    jobs: Sequence[Job] = ()
+    streamed: Sequence[cdnasim.Buffer] = ()  # K and V
+
+    @property
+    def workgroups(self) -> int:
+        return math.prod(self.grid)
+
+    def record(self, workgroups: Sequence[int] | None = None) -> timing.Trace:
+        launch = self.kernel, self.arguments, self.grid, self.block, self.buffers
+        return timing.record(*launch, workgroups=workgroups)
+
+
+class Tile(NamedTuple):
+    queries: int  # at most
+    keys: int  # of an iteration
+
+
+class Contender(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def __hash__(self) -> int: ...
+
+    def why_not(self, problem: Problem) -> str | None: ...
+
+    def tile(self, problem: Problem) -> Tile: ...
+
+    def steps(self, problem: Problem, inputs: Inputs) -> list[Step]: ...

@@ -1,0 +1,85 @@
+"""Turns cases into the rows that benchmarks/cycles.py prints. Every figure is modelled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cdnasim import timing
+from cdnasim.timing import Parameters
+from modelled import aiter_v3, estimate, full_run, ours
+from modelled.cases import FULL_RUNS, Case
+from modelled.problem import Contender, Problem
+
+Row = dict[str, Any]
+
+
+def measure(case: Case, chip: Parameters) -> Row:
+    """`ratio` is the rival's cycles over ours, for equal work."""
+    row: Row = {"case": case.name, "group": case.group, "busy": None, "ratio": None}
+    sides: dict[str, tuple[Contender, Problem]] = {"": (ours, case.problem)}
+    if case.rival:
+        row["rival"] = case.rival.name
+        sides["rival_"] = case.rival, case.rival_problem or case.problem
+    for prefix, (contender, problem) in sides.items():
+        if reason := contender.why_not(problem):
+            row["skipped"] = reason
+            continue
+        figures = (_loop if case.times_loop else _call)(contender, problem, chip)
+        row |= {prefix + name: value for name, value in figures.items()}
+    if "skipped" not in row:
+        row["ratio"] = _ratio(case, chip) if case.rival else None
+        ahead = not case.rival or row["ratio"] >= case.least_ratio
+        row["met"] = ahead and row["busy"] >= case.least_busy
+    return row | {"target_busy": case.least_busy, "target_ratio": case.least_ratio}
+
+
+def sensitivity(cases: Sequence[Case], chip: Parameters) -> Iterator[Row]:
+    """Each case's ratio with one assumed parameter halved or doubled, and without the fit."""
+    settings: dict[str, Parameters] = {"none": chip}
+    settings["register_return_cycles = 0"] = replace(chip, register_return_cycles=0)
+    for name in timing.assumed(cases[0].problem.arch):
+        for label, factor in (("/ 2", 0.5), ("x 2", 2)):
+            settings[f"{name} {label}"] = replace(chip, **{name: factor * getattr(chip, name)})
+    for change, changed in settings.items():
+        yield {"change": change} | {case.name: _ratio(case, changed) for case in cases}
+
+
+def against_full_runs(arch: str, chip: Parameters) -> Iterator[Row]:
+    contenders: tuple[Contender, ...] = ours, aiter_v3
+    for name, problem in FULL_RUNS[arch].items():
+        small = full_run.shrunk(chip, problem.units)
+        for contender in contenders:
+            if not contender.why_not(problem):
+                guess = estimate.whole_call(contender, problem, small)
+                full = full_run.whole_call(contender, problem, small)
+                figures = {"extrapolated": round(guess), "full run": round(full)}
+                yield {"case": name, "kernel": contender.name, **figures, "ratio": guess / full}
+
+
+def _ratio(case: Case, chip: Parameters) -> float:
+    assert case.rival
+    theirs, mine = (case.rival, case.rival_problem or case.problem), (ours, case.problem)
+    if case.times_loop:
+        return estimate.loop(*mine, chip).busy / estimate.loop(*theirs, chip).busy
+    return estimate.whole_call(*theirs, chip) / estimate.whole_call(*mine, chip)
+
+
+def _loop(contender: Contender, problem: Problem, chip: Parameters) -> Row:
+    loop = estimate.loop(contender, problem, chip)
+    traffic = estimate.traffic(contender, problem, chip)
+    return {
+        "busy": loop.busy,
+        "cycles": round(loop.cycles),
+        "fixed_cycles": round(loop.fixed_cycles),
+        "conflict_cycles": round(traffic.conflict_cycles),
+        "lds_bytes_per_mfma": round(traffic.lds_bytes / traffic.matrix_instructions),
+        "l1_bytes_per_mfma": round(traffic.l1_bytes / traffic.matrix_instructions),
+        "mfma_cycles": round(traffic.matrix_cycles / traffic.matrix_instructions),
+    }
+
+
+def _call(contender: Contender, problem: Problem, chip: Parameters) -> Row:
+    """Here `busy` counts only the scores that the mask keeps, over all the CUs' cycles."""
+    cycles = estimate.whole_call(contender, problem, chip)
+    useful = problem.scores * problem.matrix_cycles(1, 1)
+    return {"busy": useful / (cycles * chip.compute_units), "cycles": round(cycles)}

@@ -1,0 +1,69 @@
+"""Rows as Markdown tables, for the terminal and for docs/performance.md."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from modelled.rows import Row
+
+_LOOP_COLUMNS = (
+    *("case", "busy", "rival_busy", "ratio", "target", "met", "cycles", "fixed_cycles"),
+    *("rival_fixed_cycles", "bytes_per_mfma", "rival_bytes_per_mfma"),
+)
+_CALL_COLUMNS = ("case", "cycles", "rival_cycles", "busy", "ratio", "target", "met")
+_SWEEP_COLUMNS = _CALL_COLUMNS[:-2]
+_NOTABLE_CHANGE = 0.01
+
+
+def markdown(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
+    columns = columns or list(rows[0])
+    lines = [[name.replace("_", " ") for name in columns]]
+    lines += [[_cell(row.get(name)) for name in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    padded = (map(str.ljust, line, widths) for line in lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
+
+
+def of_cases(rows: Sequence[Row]) -> str:
+    """Rows of one group."""
+    is_loop = any("fixed_cycles" in row or "rival_fixed_cycles" in row for row in rows)
+    has_targets = any(row["target_ratio"] for row in rows)
+    columns = _LOOP_COLUMNS if is_loop else _CALL_COLUMNS if has_targets else _SWEEP_COLUMNS
+    return markdown([row | _in_words(row) for row in rows], columns)
+
+
+def of_sensitivity(rows: Sequence[Row]) -> str:
+    """The first row is the unchanged model. Rows that hardly differ from it are only counted."""
+    base, names = rows[0], list(rows[0])[1:]
+    notable = [row for row in rows if any(abs(row[x] - base[x]) >= _NOTABLE_CHANGE for x in names)]
+    rest = f"The other {len(rows) - len(notable) - 1} changes move no ratio by {_NOTABLE_CHANGE}."
+    return f"{markdown([base, *notable])}\n\n{rest}"
+
+
+def replace_in(page: Path, label: str, table: str) -> None:
+    """Rewrites what stands between the page's `<!-- label -->` and the next `<!-- end -->`."""
+    pattern = re.compile(f"(<!-- {label} -->\n).*?(<!-- end -->)", re.DOTALL)
+    text, count = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", page.read_text())
+    if count != 1:
+        raise LookupError(f"{page} needs one `<!-- {label} -->` with an `<!-- end -->`")
+    page.write_text(text)
+
+
+def _in_words(row: Row) -> Row:
+    goals = [f"{x} {row[f'target_{x}']:.3g}" for x in ("busy", "ratio") if row[f"target_{x}"]]
+    words = {"target": ", ".join(goals), "met": row.get("skipped") or row["met"]}
+    for side in ("", "rival_"):
+        if f"{side}lds_bytes_per_mfma" in row:
+            lds, l1 = (row[f"{side}{x}_bytes_per_mfma"] for x in ("lds", "l1"))
+            words[f"{side}bytes_per_mfma"] = f"{lds} + {l1} in {row[f'{side}mfma_cycles']} cycles"
+    return words
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "**no**"
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,95 @@
+"""benchmarks/cycles.py: its guard on our loops, and the soundness of its extrapolation."""
+
+import json
+
+import pytest
+
+import cycles
+from cdnasim import matrix_shapes, timing
+from cdnasim.instruction import Unit
+from modelled import aiter_v3, estimate, full_run, ours, tables
+from modelled.cases import CASES
+from modelled.problem import EMPTY, Problem, inputs
+
+LOOPS = [case for cases in CASES.values() for case in cases if case.group == "loops"]
+CONTENDERS = pytest.mark.parametrize("contender", [ours, aiter_v3], ids=lambda x: x.name)
+RAGGED = ((600, 600), (40, 300))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LOOPS, ids=lambda case: case.name)
+def test_no_loop_is_2_percent_slower_than_recorded(case):
+    arch = case.problem.arch
+    recorded = json.loads(cycles.RECORDED.read_text()).get(arch, {})
+    if case.name not in recorded and (reason := ours.why_not(case.problem)):
+        pytest.skip(reason)
+    loop = estimate.loop(ours, case.problem, timing.parameters(arch))
+    assert loop.cycles <= 1.02 * recorded[case.name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("contender", "problem"),
+    [
+        (aiter_v3, Problem("gfx942", ((300, 300),), 8, 1, causal=True)),
+        (aiter_v3, Problem("gfx942", RAGGED, 1, 1, causal=True, varlen=True)),
+        (ours, Problem("gfx942", RAGGED, 2, 1, causal=True, varlen=True, compute_units=1)),
+        (ours, Problem("gfx942", ((100, 700),), 1, 1)),
+    ],
+)
+def test_jobs_say_what_the_workgroups_do(contender, problem):
+    step = contender.steps(problem, inputs(problem, filled=True))[0]
+    per_block = problem.matrix_cycles(*contender.tile(problem))
+    for n, (job, streams) in enumerate(zip(step.jobs, step.record().workgroups, strict=True)):
+        products = ([x for x in wave.instructions if x.unit is Unit.MATRIX] for wave in streams)
+        busiest = max(sum(map(matrix_shapes.passes, each)) for each in products)
+        blocks = busiest * len(streams) / per_block  # passes of 4 cycles, on 4 SIMDs
+        assert (blocks == 0) == (job.kind == EMPTY)
+        assert blocks == pytest.approx(job.blocks, abs=1.5), f"workgroup {n}"
+
+
+@pytest.mark.slow
+@CONTENDERS
+def test_extrapolation_agrees_with_a_full_run(contender):
+    """More keys than any probe has, and more tiles than CUs."""
+    lengths = ((3 * contender.tile(LOOPS[0].problem).queries, 1400),)
+    problem = Problem("gfx942", lengths, 1, 1, rounding="rtz", compute_units=2)
+    chip = full_run.shrunk(timing.parameters("gfx942"), 2)
+    full = full_run.whole_call(contender, problem, chip)
+    assert estimate.whole_call(contender, problem, chip) == pytest.approx(full, rel=0.04)
+
+
+@pytest.mark.slow
+def test_json_rows(capsys):
+    cycles.main(["--arch", "gfx942", "--json", "--case", "bf16-rtz", "1x24x4608-rtz"])
+    loop, call = json.loads(capsys.readouterr().out)
+    assert loop["busy"] == pytest.approx(384 * 64 * 512 / 2048 / loop["cycles"], abs=1e-3)
+    assert loop["ratio"] == pytest.approx(loop["busy"] / loop["rival_busy"])
+    assert call["ratio"] == pytest.approx(call["rival_cycles"] / call["cycles"], abs=1e-4)
+    # AITER's 432 workgroups need two rounds on 304 CUs.
+    one_round = loop["rival_fixed_cycles"] + 4608 / 32 * loop["rival_cycles"]
+    assert call["rival_cycles"] == pytest.approx(2 * one_round, rel=0.04)
+    assert "| bf16-rtz " in tables.of_cases([loop])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--case", "bf17"], "no such case"),
+        (["--set", "l3_latency=1"], "no such timing parameter"),
+        (["--record", "--set", "l2_latency=1"], "own parameters"),
+    ],
+)
+def test_bad_command_lines_are_refused(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        cycles.main(["--arch", "gfx942", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_recording_replaces_only_its_own_table(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("<!-- a -->\nold\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n")
+    tables.replace_in(page, "a", "new")
+    assert page.read_text() == "<!-- a -->\nnew\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n"
+    with pytest.raises(LookupError):
+        tables.replace_in(page, "c", "new")
