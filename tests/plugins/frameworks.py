@@ -28,8 +28,10 @@ ON_THE_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # bytecode halves a start-up
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     "SGLANG_USE_CPU_ENGINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    "TRITON_INTERPRET": "1",  # SGLang lists a batch's cache slots with a Triton kernel
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 

@@ -10,6 +10,7 @@ from tests.plugins import frameworks
 from tests.plugins.session import PORT
 from tests.support import models
 
+ADDRESS = "--host", "127.0.0.1", "--port", PORT
 CHUNK_TOKENS = 192
 TOP = 20
 WHOLE_MODEL = os.environ.get("WHOLE_MODEL") == "1"  # about 20 times the simulation
@@ -48,7 +49,7 @@ def vllm(backend, *flags, aiter=False, **settings):
 
     run = frameworks.run(
         "vllm",
-        *f"vllm serve {folder} --attention-backend {backend} --host 127.0.0.1 --port {PORT}".split(),
+        *["vllm", "serve", folder, "--attention-backend", backend, *ADDRESS],
         *f"--max-num-batched-tokens {CHUNK_TOKENS} --max-num-seqs 8 --max-model-len 512".split(),
         *["--block-size", 16, "--kv-cache-memory-bytes", 1 << 27, "--enforce-eager"],
         *["--shutdown-timeout", 30],
@@ -81,12 +82,10 @@ def sglang(backend, *flags, aiter=False, **settings):
 
     run = frameworks.run(
         "sglang",
-        *f"sglang serve --model-path {folder} --attention-backend {backend} --device cpu".split(),
-        *f"--host 127.0.0.1 --port {PORT} --chunked-prefill-size {CHUNK_TOKENS}".split(),
+        *["sglang", "serve", "--model-path", folder, "--attention-backend", backend, *ADDRESS],
+        *["--device", "cpu", "--chunked-prefill-size", CHUNK_TOKENS],
         *["--max-total-tokens", 4096, "--skip-server-warmup", *flags],
-        # The interpreter runs the Triton kernels with which SGLang lists a batch's cache slots.
-        settings=settings
-        | {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0", "TRITON_INTERPRET": "1"},
+        settings=settings,
         aiter=aiter,
         route="/generate",
         rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder)],

@@ -144,8 +144,12 @@ def test_chosen_calls_stay_in_16_bits(monkeypatch, precisions, setting, expected
     for _ in range(2):  # the second video starts from step 0 again
         pipeline(
             prompt_embeds=small_wan.inputs()["encoder_hidden_states"],
-            **{"height": 32, "width": 32, "num_frames": 1, "output_type": "latent"},
-            **{"num_inference_steps": 3, "guidance_scale": 1},
+            height=32,
+            width=32,
+            num_frames=1,
+            output_type="latent",
+            num_inference_steps=3,
+            guidance_scale=1,
         )
     assert precisions() == expected.replace(" ", "") * 2
 

@@ -1,4 +1,4 @@
-"""`sglang generate` on a small Wan2.1 pipeline, from the official wheel, through the entry point."""
+"""`sglang generate` from the official wheel, on a small Wan2.1 pipeline."""
 
 import os
 from typing import NamedTuple

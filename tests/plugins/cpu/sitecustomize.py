@@ -36,7 +36,7 @@ def pack_ulysses_heads_in_torch(usp):
 
 
 def plant_fault(sdpa):
-    """After so many calls the stock backend loses its partial last tile of keys, as a kernel might."""
+    """After so many calls, the stock backend loses a partial last tile of keys."""
     if "PLANT_FAULT_AFTER_CALLS" not in os.environ:
         return
     forward, sound_calls = sdpa.SDPAImpl.forward, int(os.environ["PLANT_FAULT_AFTER_CALLS"])

@@ -1,0 +1,233 @@
+"""SGLang's real `forward_extend` methods with our kernels swapped in, and AITER stood in for.
+
+The backends are not constructed, since that takes a whole model runner; test_serve.py does it.
+"""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from aiter.ops import mha
+from sglang.srt.arg_groups import choices, resolution_hooks
+from sglang.srt.arg_groups.model_override_base import resolved_view
+from sglang.srt.arg_groups.validation_hook import validate_removed_options
+from sglang.srt.layers.attention import aiter_backend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.plugins import load_plugins
+from sglang.srt.runtime_context import get_context
+from sglang.srt.server_args import ServerArgs
+
+import wavepair
+from tests.plugins import batches
+from tests.plugins.batches import starts
+from tests.support import reference
+from tests.support.reference import relative_error
+from wavepair.plugins import hosting, sglang_llm
+from wavepair.plugins.sglang_llm import extend
+
+BF16_ROUNDING = 4e-3
+FP8_ERROR = 0.08
+FP8_PATH = "hip"
+SCALE = 0.11
+CLASSES = {
+    "aiter": aiter_backend.AiterAttnBackend,
+    "triton": TritonAttnBackend,
+    "torch_native": TorchNativeAttnBackend,
+}
+
+
+class Unset(SimpleNamespace):
+    """Whatever a test does not set is off."""
+
+    def __getattr__(self, name):
+        return None
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    mha.calls.clear()
+    with get_context().override_server_args():
+        yield
+
+
+def backend_for(host, batch, name="wavepair", **attributes):
+    cached = [length - new for length, new in zip(batch.lengths, batch.new, strict=True)]
+    listed = (
+        batch.slots
+        if host == "aiter"
+        else [s[:n] for s, n in zip(batch.slots, cached, strict=True)]
+    )
+    pools = Unset(
+        kv=lambda: (batch.pool_k, batch.pool_v),
+        key=lambda: batch.pool_k,
+        value=lambda: batch.pool_v,
+    )
+    request_slots = torch.nn.utils.rnn.pad_sequence(batch.slots, batch_first=True).int()
+    backend = object.__new__(type("Bare", (CLASSES[host],), {"__getattr__": Unset.__getattr__}))
+    vars(backend).update(
+        token_to_kv_pool=Unset(layer_router=Unset(read=lambda layer: pools)),
+        req_to_token_pool=Unset(req_to_token=request_slots),
+        forward_metadata=Unset(
+            qo_indptr=starts(batch.new),
+            kv_indptr=starts(map(len, listed)),
+            kv_indices=torch.cat(listed).int(),
+            max_q_len=max(batch.new),
+            max_extend_len=max(batch.new),
+            batch_max_kv_len=max(batch.lengths),
+        ),
+        extend_attention_fwd=lambda *rest, **options: mha.calls.append(("triton", options)),
+        **{"input_dtype": torch.bfloat16, "dcp_size": 1, "dcp_world_size": 1} | attributes,
+    )
+    extend.take_over(backend, host, name)
+    lengths = torch.tensor(batch.lengths)
+    return backend, Unset(
+        forward_mode=ForwardMode.EXTEND,
+        batch_size=len(cached),
+        req_pool_indices=torch.arange(len(cached)),
+        seq_lens=lengths,
+        seq_lens_cpu=lengths,
+        extend_seq_lens=torch.tensor(batch.new),
+        extend_seq_lens_cpu=batch.new,
+        extend_prefix_lens=torch.tensor(cached),
+        extend_prefix_lens_cpu=cached,
+    )
+
+
+def attend(host, batch, name="wavepair", mode=ForwardMode.EXTEND, layer=(), **named):
+    backend, forward_batch = backend_for(host, batch, name)
+    forward_batch.forward_mode = mode
+    layer = RadixAttention(2, batch.q.shape[-1], SCALE, 1, layer_id=3, **dict(layer))
+    arguments = batch.q.flatten(1), batch.k, batch.v, layer, forward_batch
+    return backend.forward(*arguments, save_kv_cache=False, **named).view_as(batch.q)
+
+
+@pytest.mark.parametrize("host", CLASSES)
+@pytest.mark.parametrize("cached", [[0, 0, 0], [171, 0, 9]])
+def test_extend_runs_on_our_kernel(served_by, host, cached):
+    batch = batches.batch(cached, [2, 70, 33])
+    with served_by(hip=1):
+        out = attend(host, batch)
+    assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
+    assert not mha.calls
+    assert aiter_backend.mha_batch_prefill_func is mha.mha_batch_prefill_func
+
+
+@pytest.mark.parametrize(
+    ("dim", "layer", "exact"),
+    [
+        (64, {}, {}),
+        (128, {"logit_cap": 1.5}, {"softcap": 1.5}),
+        (128, {"sliding_window_size": 4}, {"window": (4, -1)}),
+    ],
+)
+def test_aiter_keeps_what_our_kernel_lacks(served_by, dim, layer, exact):
+    batch = batches.batch([20, 0], [5, 9], dim=dim)
+    with served_by(framework=1):
+        out = attend("aiter", batch, layer=layer)
+    assert relative_error(out, batch.exact(SCALE, **exact)) < BF16_ROUNDING
+
+
+@pytest.mark.parametrize(("host", "argument"), [("aiter", "sink_ptr"), ("triton", "sinks")])
+def test_sinks_reach_the_frameworks_kernel(served_by, host, argument):
+    sinks = torch.zeros(2)
+    with served_by(framework=1):
+        attend(host, batches.batch([3], [5]), sinks=sinks)
+    assert mha.calls[0][1][argument] is sinks
+
+
+def test_a_draft_pass_is_not_touched(served_by):
+    with served_by():
+        attend("aiter", batches.batch([9], [3]), mode=ForwardMode.DRAFT_EXTEND_V2)
+    assert len(mha.calls) == 1
+
+
+def test_the_off_switch_and_the_strict_mode(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
+    with served_by(framework=1):
+        attend("aiter", batches.batch([9], [3]))
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    with pytest.raises(wavepair.UnsupportedCallError, match="logits_soft_cap"):
+        attend("aiter", batches.batch([9], [3]), layer={"logit_cap": 30.0})
+    assert aiter_backend.mha_batch_prefill_func is mha.mha_batch_prefill_func
+
+
+def test_deterministic_mode_is_left_alone(served_by):
+    with get_context().override_server_args(enable_deterministic_inference=True), served_by():
+        attend("aiter", batches.batch([9], [3]))
+    assert len(mha.calls) == 1
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("layer=2", "8"), ("layer=3", "-")])
+def test_a_chosen_layer_stays_in_16_bits(monkeypatch, precisions, setting, expected):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
+    attend("aiter", batches.batch([9], [3]), "wavepair_fp8")
+    assert precisions() == expected
+
+
+def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", FP8_PATH)
+    fp8, one = aiter_backend.fp8_dtype, torch.ones(1)
+    batch = batches.batch([256], [44])
+    stored = batch._replace(pool_k=(batch.pool_k * 4).to(fp8), pool_v=(batch.pool_v * 2).to(fp8))
+    backend, forward_batch = backend_for("aiter", stored, "wavepair_fp8", kv_cache_dtype=fp8)
+    backend._quantize_q_fp8 = lambda q: (q.to(fp8), one)
+    layer = RadixAttention(2, 128, SCALE, 1, layer_id=0)
+    layer.k_scale, layer.v_scale = one / 4, one / 2
+    with served_by(**{FP8_PATH: 1}):
+        out = backend.forward(batch.q.flatten(1), None, None, layer, forward_batch)
+    assert relative_error(out.view_as(batch.q), batch.exact(SCALE)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("sglang_uses_fp8", [False, True])
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_latent_prefill_reaches_the_fp8_kernel(
+    monkeypatch, served_by, precisions, sglang_uses_fp8, with_lse
+):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", FP8_PATH)
+    q, k, v = reference.normal_inputs(70, 70, heads=2, dim=192)
+    v = v[..., 64:]
+    attributes = {"use_mla": True, "use_fp8_prefill_attn": sglang_uses_fp8}
+    backend, forward_batch = backend_for(
+        "aiter", batches.batch([0], [70]), "wavepair_fp8", **attributes
+    )
+    if sglang_uses_fp8:
+        unused = dict.fromkeys(aiter_backend.MlaPrefillPsMetadata.__dataclass_fields__)
+        used = {"qo_indptr": starts([70]), "kv_indptr": starts([70]), "max_q_len": 70}
+        plan = aiter_backend.MlaPrefillPsMetadata(
+            **unused | used | {"is_causal": True, "need_lse": with_lse}
+        )
+        backend.forward_metadata.prefill_ps_metadata = plan
+        backend.forward_metadata.chunked_skip_prefix_ps_metadata = plan
+    forward_batch.mha_return_lse = with_lse
+    layer = RadixAttention(2, 192, SCALE, 2, layer_id=0, v_head_dim=128)
+    with served_by(**{FP8_PATH: 1}):
+        result = backend.forward(q[0], k[0], v[0], layer, forward_batch, save_kv_cache=False)
+    assert precisions() == "8"
+    exact, exact_lse = reference.attention(q, k, v, SCALE, causal=True)
+    assert relative_error(result[0] if with_lse else result, exact[0]) < FP8_ERROR
+    if with_lse:
+        assert relative_error(result[1], exact_lse[0].T) < FP8_ERROR
+
+
+def test_a_moved_seam_names_the_tested_version(monkeypatch):
+    monkeypatch.delattr(aiter_backend, "mha_batch_prefill_func")
+    with pytest.raises(hosting.IncompatibleFrameworkError, match=r"tested with sglang 1\.0\.1"):
+        backend_for("aiter", batches.batch([0], [1]))
+
+
+@pytest.mark.parametrize("field", ["attention_backend", "prefill_attention_backend"])
+@pytest.mark.parametrize(("name", "resolved"), [("wavepair_fp8", "aiter"), ("triton", "triton")])
+def test_our_names_resolve_to_aiters(field, name, resolved):
+    load_plugins()
+    sglang_llm.register()
+    assert choices.ATTENTION_BACKEND_CHOICES.count("wavepair") == 1
+    arguments = ServerArgs(model_path="dummy", **{field: name})
+    resolution_hooks.run_hook(validate_removed_options, arguments)
+    assert getattr(resolved_view(arguments), field) == resolved
+    assert getattr(arguments, field) == name
