@@ -36,7 +36,7 @@ def test_the_last_round_is_split_and_merged(compute_units, causal):
 
 
 def test_only_the_longest_causal_tiles_are_split(compute_units):
-    compute_units(8)
+    compute_units(7)
     q, k, v = normal_inputs(3000, 3000)
     launches, (out, _) = planned(q, k, v, causal=True)
     split_tiles = launches[1].workgroups // (384 // 16)

@@ -3,12 +3,14 @@
 Times are in iterations of the kernel's loop.
 """
 
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from wavepair.paths.hip.catalog import Kernel
 
 _MOST_PARTS_PER_CU = 2  # bounds the workspace
-_MOST_PARTS_OF_A_LONG_TILE = 4
+_MOST_PARTS = 40  # the merge reads a tile's parts one after another
+_MOST_PARTS_OF_A_LONG_TILE = 3
 
 
 class Split(NamedTuple):
@@ -24,21 +26,28 @@ def of_first_tiles(kernel: Kernel, blocks: list[int], copies: int, units: int) -
     tiles, room = len(blocks) * copies, _MOST_PARTS_PER_CU * units
     if not 0 < tiles <= room:
         return NONE
-    choices = [NONE, *(Split(tiles, n) for n in range(2, min(blocks[0], room // tiles) + 1))]
+    most_parts = min(blocks[0], room // tiles, _MOST_PARTS)
+    choices = [NONE, *(Split(tiles, parts) for parts in range(2, most_parts + 1))]
     fair_share = sum(blocks) * copies / units
     for parts in range(2, _MOST_PARTS_OF_A_LONG_TILE + 1):
-        too_long = copies * sum(n > max(fair_share, blocks[0] / parts) for n in blocks)
-        too_long = min(too_long, (units - 1) // (parts * copies) * copies)  # they start at once
-        choices.append(Split(too_long, parts))
+        too_long = sum(n > max(fair_share, blocks[0] / parts) for n in blocks)
+        start_at_once = max(0, units // copies - 1) // parts  # beside the longest whole tile
+        choices.append(Split(copies * min(too_long, start_at_once), parts))
     return min(choices, key=lambda split: _time(kernel, blocks, copies, units, split))
 
 
 def _time(kernel: Kernel, blocks: list[int], copies: int, units: int, split: Split) -> float:
+    """Each job, in the grid's order, goes to the CU that is free first."""
     cut = split.tiles // copies
-    lengths = [-(-n // split.parts) for n in blocks[:cut]] * split.parts + blocks[cut:]
-    costs = sorted((n + kernel.tile_cost for n in lengths), reverse=True)
-    # Some CU gets r + 1 of the r * units + 1 longest jobs, and none less than the mean.
-    rounds = range(-(-len(costs) * copies // units))
-    busiest = max((r + 1) * costs[r * units // copies] for r in rounds)
+    free = [(0.0, units)]  # a heap of (from when, how many CUs)
+    for length in [-(-n // split.parts) for n in blocks[:cut]] * split.parts + blocks[cut:]:
+        waiting = copies
+        while waiting:
+            start, count = heappop(free)
+            taken = min(count, waiting)
+            heappush(free, (start + length + kernel.tile_cost, taken))
+            if count > taken:
+                heappush(free, (start, count - taken))
+            waiting -= taken
     merge = kernel.merge_cost + kernel.partial_cost * split.tiles * split.parts / units
-    return max(busiest, sum(costs) * copies / units) + (merge if split.tiles else 0)
+    return max(free)[0] + (merge if split.tiles else 0)
