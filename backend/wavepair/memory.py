@@ -1,6 +1,22 @@
 """Where a strided tensor lies in memory."""
 
+import torch
 from torch import Tensor
+
+ALIGNMENT = 16  # bytes, of a vector load and of a tensor descriptor
+
+
+def keeps_alignment(strides: tuple[int, ...], itemsize: int) -> bool:
+    return not any(stride * itemsize % ALIGNMENT for stride in strides[:-1])
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether every row begins on a multiple of `ALIGNMENT`."""
+    return x.data_ptr() % ALIGNMENT == 0 and keeps_alignment(x.stride(), x.itemsize)
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def span_bytes(x: Tensor) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
+from wavepair import memory
 from wavepair.call import Call, Operands, Result, empty_lse, empty_output
 
 _SCORES_PER_CHUNK = 1 << 26  # bounds the memory of the general form, whatever the lengths
@@ -23,7 +24,8 @@ def run(call: Call, operands: Operands) -> Result:
         with torch.autocast(device_type, enabled=False):
             return run(call, operands)
     if sdpa_serves(call):
-        q, k, v = (x.transpose(1, 2) for x in operands[:3])
+        # cuDNN returns wrong values, and no error, for rows that are not aligned.
+        q, k, v = (memory.aligned(x).transpose(1, 2) for x in operands[:3])
         grouped = call.kv_heads != call.heads
         out = scaled_dot_product_attention(
             q, k, v, is_causal=call.causal, scale=call.scale, enable_gqa=grouped
