@@ -73,10 +73,15 @@ class Request(NamedTuple):
         )
 
     def operands(self, call: Call, out: Tensor | None) -> Operands:
+        q, k, v = _dense_rows(self.q), _dense_rows(self.k), _dense_rows(self.v)
+        if self.layout == "bhsd":
+            q, k, v = map(self.token_major, (q, k, v))
+        if out is None and not (call.varlen or call.alibi) and self.k_descale is None:
+            return Operands(q, k, v)  # the commonest case, for host time
         return Operands(
-            self.token_major(_dense_rows(self.q)),
-            self.token_major(_dense_rows(self.k)),
-            self.token_major(_dense_rows(self.v)),
+            q,
+            k,
+            v,
             None if out is None or out.stride(-1) != 1 else self.token_major(out),
             None if self.cu_seqlens_q is None else _dense_rows(self.cu_seqlens_q),
             None if self.cu_seqlens_k is None else _dense_rows(self.cu_seqlens_k),
@@ -89,7 +94,7 @@ class Request(NamedTuple):
 
 
 def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if x.stride()[-1] == 1 else x.contiguous()
 
 
 def _per_head(descale: Tensor | None, batch: int, heads: int) -> Tensor | None:

@@ -71,7 +71,8 @@ def removes_mean_key() -> bool:
 
 
 def _choice(variable: str, allowed: Collection[str]) -> str | None:
-    text = os.environ.get(variable, "")
+    if not (text := os.environ.get(variable)):
+        return None
     value = text.strip().lower()
     if value and value not in allowed:
         raise ValueError(f"{variable}={text!r} is not one of: {', '.join(allowed)}")

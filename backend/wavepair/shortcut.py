@@ -5,6 +5,7 @@ key has once been through them is known to pass.
 """
 
 from collections.abc import Hashable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,13 +25,18 @@ def key(request: Request, varlen: bool) -> Hashable | None:
     """None if the call must go through the operator."""
     if torch.compiler.is_compiling():
         return None
-    types, window = tuple(map(type, request)), request.window_size
-    if not (_PLAIN.issuperset(types) and type(request.q) is Tensor and type(window) is tuple):
+    q, k, v, window = request.q, request.k, request.v, request.window_size
+    types = tuple(map(type, request))
+    others = _other_tensors(types)
+    if others is None or tuple(map(type, window)) != (int, int) or _is_watched(q):
         return None
-    if tuple(map(type, window)) != (int, int) or _is_watched(request.q):
-        return None
-    values = [(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in request]
-    return varlen, devices.chip_of(request.q.device), types, *values
+    options: tuple[object, ...] = request[3:]
+    if others:
+        options = tuple((x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in options)
+    return (
+        varlen, types, options, q.is_cuda or devices.chip_of(q.device),
+        q.shape, q.dtype, q.device, k.shape, k.dtype, k.device, v.shape, v.dtype, v.device,
+    )  # fmt: skip
 
 
 def recall(key: Hashable) -> Call | None:
@@ -41,6 +47,13 @@ def remember(key: Hashable, request: Request) -> None:
     if len(_calls) >= _CAPACITY:
         _calls.clear()
     _calls[key] = request.describe()
+
+
+@cache
+def _other_tensors(types: tuple[type, ...]) -> int | None:
+    """How many there are beside q, k and v. None unless every argument has a plain type."""
+    expected = types[:3] == (Tensor,) * 3 and types[Request._fields.index("window_size")] is tuple
+    return types.count(Tensor) - 3 if expected and _PLAIN.issuperset(types) else None
 
 
 def _is_watched(q: Tensor) -> bool:
