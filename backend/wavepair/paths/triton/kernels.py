@@ -1,54 +1,65 @@
 """Aligns a call's tensors, and gives it to the kernel that suits it."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from torch import Tensor
 
-from wavepair import ledger
+from wavepair import ledger, memory
 from wavepair.call import Call, Operands, Result, empty_output
 from wavepair.paths.triton import portable
-from wavepair.paths.triton.launch import CompileError, aligned, is_aligned
+from wavepair.paths.triton.launch import CompileError, Strides
 from wavepair.paths.triton.numerics import INTERPRETED
 
 _hopper_failed = False
 
 
 def run(call: Call, operands: Operands) -> Result:
-    q, k, v, out = operands[:4]
-    if not (is_aligned(q) and is_aligned(k) and is_aligned(v) and (out is None or is_aligned(out))):
-        out = out if out is not None and is_aligned(out) else None
-        operands = Operands(aligned(q), aligned(k), aligned(v), out, *operands[4:])
-    kernel, out = _choose(call), empty_output(call, operands)
+    q, k, v = operands[:3]
+    out = empty_output(call, operands)
+    plan = _plan(call, q.stride(), k.stride(), v.stride(), out.stride())
+    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
+    if plan is None or addresses % memory.ALIGNMENT:
+        q, k, v = map(memory.aligned, (q, k, v))
+        kept = out if memory.is_aligned(out) else out.new_empty(out.shape)
+        return run(call, Operands(q, k, v, kept, *operands[4:]))
     try:
-        return kernel(call, operands, out)
+        return plan(operands, out)
     except CompileError as error:
-        if kernel is portable.run:
+        if not _suits_hopper(call):
             raise
         _give_up_hopper(error)
-        return portable.run(call, operands, out)
+        return run(call, operands)
 
 
 @lru_cache(maxsize=4096)
-def _choose(call: Call) -> Callable[[Call, Operands, Tensor], Result]:
-    if (
-        call.chip.arch == "sm_90"
-        and call.head_dim == call.head_dim_v == 128
-        and call.lacks("causal", "grouped KV heads", "precision='fp8'") is None
-        and not (INTERPRETED or _hopper_failed)
-    ):
+def _plan(call: Call, *strides: Strides) -> Callable[[Operands, Tensor], Result] | None:
+    """For the strides of q, k, v and out. None if any leaves a row unaligned."""
+    sizes = call.dtype.itemsize, call.kv_dtype.itemsize, call.kv_dtype.itemsize, 2
+    if not all(map(memory.keeps_alignment, strides, sizes)):
+        return None
+    if _suits_hopper(call):
         try:
             from wavepair.paths.triton import hopper
         except (ImportError, AttributeError) as error:
             _give_up_hopper(error)
         else:
-            return hopper.run
-    return portable.run
+            return hopper.Plan(call, *strides)
+    return partial(portable.run, call)
+
+
+def _suits_hopper(call: Call) -> bool:
+    return (
+        call.chip.arch == "sm_90"
+        and call.head_dim == call.head_dim_v == 128
+        and call.lacks("causal", "grouped KV heads", "precision='fp8'") is None
+        and not (INTERPRETED or _hopper_failed)
+    )
 
 
 def _give_up_hopper(error: Exception) -> None:
     """Gluon is experimental, and a later Triton may change it."""
     global _hopper_failed
     _hopper_failed = True
-    _choose.cache_clear()
+    _plan.cache_clear()
     ledger.say_once(f"using the portable Triton kernel, not the Hopper one: {error}")

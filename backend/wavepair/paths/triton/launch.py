@@ -17,9 +17,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from wavepair import ledger
-from wavepair.paths.triton.numerics import INTERPRETED, TRITON_DTYPES
+from wavepair.memory import ALIGNMENT
+from wavepair.paths.triton.numerics import INTERPRETED, TRITON_DTYPES, interpret
 
-ALIGNMENT = 16  # bytes, of a vector load and of a tensor descriptor
+Strides = tuple[int, ...]
+_Loaded = tuple[Any, Any, Any]  # Triton's launcher, the function's handle and its metadata
+_NO_HOOKS = None, None, None
 
 
 class Rows(NamedTuple):
@@ -69,15 +72,6 @@ def rows(x: Tensor) -> Rows:
     return Rows(x, strides[0] if len(strides) == 4 else 0, strides[-3], strides[-2], x.shape[-3])
 
 
-def is_aligned(x: Tensor) -> bool:
-    strides = x.stride()
-    return not (x.data_ptr() | (strides[0] | strides[1] | strides[-2]) * x.itemsize) % ALIGNMENT
-
-
-def aligned(x: Tensor) -> Tensor:
-    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
-
-
 class Kernel:
     """A jitted function whose last parameter, its only constexpr, is `variant`.
 
@@ -86,24 +80,20 @@ class Kernel:
 
     def __init__(self, function: Any, variant: Constants, **options: Any) -> None:
         self.function, self.variant, self.options = function, variant, options
-        self._loaded: dict[int, CompiledKernel] = {}
+        self._loaded: dict[int, _Loaded] = {}
+        self._modules: list[CompiledKernel] = []  # a dropped one may be unloaded
 
     def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
+        index = device.index
         if INTERPRETED:
-            import numpy
-
-            with numpy.errstate(all="ignore"):  # the kernels rely on IEEE infinities
-                self.function[(programs,)](*arguments, self.variant)
-        elif device.index != torch.cuda.current_device():
+            interpret(self.function, programs, (*arguments, self.variant))
+        elif index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self.launch(device, programs, *arguments)
         else:
-            compiled = self._loaded.get(device.index) or self._load(device.index, arguments)
-            stream = triton.runtime.driver.active.get_current_stream(device.index)
-            compiled.run(
-                programs, 1, 1, stream, compiled.function, compiled.packed_metadata,
-                None, None, None, *arguments, self.variant,
-            )  # fmt: skip
+            run, function, metadata = self._loaded.get(index) or self._load(index, arguments)
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            run(programs, 1, 1, stream, function, metadata, *_NO_HOOKS, *arguments, self.variant)
 
     def compile(self, target: GPUTarget, arguments: tuple[Any, ...]) -> CompiledKernel:
         """Needs no GPU; the arguments give only their types."""
@@ -122,11 +112,12 @@ class Kernel:
             name = f"{self.function.__module__} for {target.arch}"
             raise CompileError(f"Triton {triton.__version__} cannot compile {name}") from error
 
-    def _load(self, index: int, arguments: tuple[Any, ...]) -> CompiledKernel:
-        def build() -> CompiledKernel:
+    def _load(self, index: int, arguments: tuple[Any, ...]) -> _Loaded:
+        def build() -> _Loaded:
             compiled = self.compile(triton.runtime.driver.active.get_current_target(), arguments)
-            compiled[1, 1, 1]  # builds the launcher, which is cached too; launches nothing
-            return compiled
+            self._modules.append(compiled)
+            run = compiled.run  # builds the launcher, through the cache too, and loads the module
+            return run, compiled.function, compiled.packed_metadata
 
         try:
             self._loaded[index] = build()

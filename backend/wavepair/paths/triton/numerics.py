@@ -5,7 +5,9 @@ NumPy 2.4 cannot loop to a run-time bound. Compiled kernels get Triton's own ope
 """
 
 import math
+import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -26,7 +28,20 @@ TRITON_DTYPES = {
     torch.int32: tl.int32,
 }
 _TORCH_DTYPES = {theirs.name: ours for ours, theirs in TRITON_DTYPES.items()}
-_HELD_AS = {"bf16": torch.uint16, "fp8e4nv": torch.uint8, "fp8e4b8": torch.uint8}
+_TORCH_DTYPES["fp8e5"] = torch.float8_e4m3fnuz  # the interpreter lacks it, so E5M2 stands in
+_HELD_AS = {"bf16": torch.uint16, "fp8e4nv": torch.uint8, "fp8e5": torch.uint8}
+
+
+def interpret(function: Any, programs: int, arguments: tuple[Any, ...]) -> None:
+    def disguised(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return type(x)(*map(disguised, x))
+        is_fnuz = isinstance(x, torch.Tensor) and x.dtype == torch.float8_e4m3fnuz
+        return x.view(torch.float8_e5m2) if is_fnuz else x
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # the kernels rely on Inf and NaN
+        function[(programs,)](*map(disguised, arguments))
 
 
 @triton.jit

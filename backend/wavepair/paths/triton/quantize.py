@@ -18,13 +18,12 @@ import triton.language as tl
 from torch import Tensor
 
 from wavepair.call import Call, Operands
-from wavepair.paths.triton.launch import Constants, Kernel, Rows, rows
+from wavepair.paths.triton.launch import Constants, Kernel, Rows, Strides, rows
 from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
 
 BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
-WARPS, PER_UNIT = 8, 2
 
 
 class Quantized(NamedTuple):
@@ -50,19 +49,29 @@ def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -
     return results
 
 
-def quantize_blocks(call: Call, k: Tensor, v: Tensor) -> Tensor:
-    """Batched K and V of head dim 128 as the Hopper kernel reads them, in one E4M3 buffer.
+class BlockQuantizer:
+    """Turns batched K and V of head dim 128 into the one E4M3 buffer that the Hopper kernel reads.
 
     For each sequence, head and block in turn it has K as [key, channel] and V as [channel, key],
     padded with zeros, V's keys in `operand_order`. Then come the two fp32 descales of each.
     """
-    jobs = call.batch * call.kv_heads * -(-call.len_k // BLOCK)
-    buffer = k.new_empty(jobs * (2 * BLOCK * 128 + 8), dtype=torch.float8_e4m3fn)
-    _blocks_kernel(call.dtype).launch(
-        k.device, min(jobs, PER_UNIT * call.chip.compute_units), rows(k), rows(v), buffer,
-        call.kv_heads, jobs,
-    )  # fmt: skip
-    return buffer
+
+    def __init__(self, call: Call, k: Strides, v: Strides) -> None:
+        blocks = -(-call.len_k // BLOCK)
+        self.rows = 2 * BLOCK * blocks  # of 128 bytes, for one head
+        self.strides = call.kv_heads * self.rows * 128, 128, self.rows * 128  # as of [B, S, H, D]
+        jobs = call.batch * call.kv_heads * blocks
+        self._bytes = call.batch * self.strides[0] + 8 * jobs
+        self._k, self._v = (*k[:3], call.len_k), (*v[:3], call.len_k)
+        self._counts = call.kv_heads, jobs
+        self._programs = min(jobs, 2 * call.chip.compute_units)  # as many as fit at once
+        self._kernel = _blocks_kernel(call.dtype)
+
+    def __call__(self, k: Tensor, v: Tensor, device: torch.device) -> Tensor:
+        buffer = torch.empty(self._bytes, dtype=torch.float8_e4m3fn, device=device)
+        sources = Rows(k, *self._k), Rows(v, *self._v)
+        self._kernel.launch(device, self._programs, *sources, buffer, *self._counts)
+        return buffer
 
 
 def top_exponent(dtype: torch.dtype) -> int:
@@ -113,10 +122,7 @@ def _kernel(
 @cache
 def _blocks_kernel(source: torch.dtype) -> Kernel:
     variant = _variant(f"{source}", torch.float8_e4m3fn, 128, 128, 128)
-    return Kernel(_quantize_blocks, variant, num_warps=WARPS, num_stages=STAGES)
-
-
-STAGES = 1
+    return Kernel(_quantize_blocks, variant, num_warps=4, num_stages=1)
 
 
 @triton.jit
@@ -231,5 +237,5 @@ def _narrow(x: tl.tensor, dtype: tl.constexpr, form: tl.constexpr) -> tl.tuple:
     else:
         x = convert(x, tl.float32)
     x = tl.fma(x, 0.0, x)  # Inf would saturate; NaN survives
-    scale, descale = scales_for(tl.max(tl.max(tl.maximum(tl.abs(x), 0.0), 1), 0), form.top)
+    scale, descale = scales_for(tl.max(tl.abs(x)), form.top)
     return convert(x * scale, dtype), descale * form.gain
