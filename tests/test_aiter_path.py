@@ -176,7 +176,7 @@ FP8 = {"q_descale": ONE, "k_descale": ONE, "v_descale": ONE}
         ({"dim": 64}, {"rounding": "rtna"}, "rounding='rtna'"),
         ({"len_q": 128}, {"rounding": "rtz"}, "rounding='rtz'"),
         ({}, {"window_size": (0, -1)}, "window_size"),
-        ({}, {"window_size": (-1, 0)}, "window_size"),
+        ({}, {"window_size": (0, 5)}, "window_size"),
         ({"len_k": 8}, {"window_size": (-1, 8)}, "window_size"),
         ({"len_k": 8}, {"causal": True}, "no keys"),
         ({"len_q": 1}, {"softcap": 5.0}, "2229"),

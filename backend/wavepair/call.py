@@ -47,6 +47,15 @@ class Call(NamedTuple):
         return self.window != (-1, -1)
 
     @property
+    def all_heads(self) -> int:
+        return self.batch * self.heads
+
+    @property
+    def query_rows(self) -> int:
+        """Over all heads; for varlen an upper bound."""
+        return self.all_heads * self.len_q
+
+    @property
     def features(self) -> tuple[str, ...]:
         """What the call asks for beyond plain attention, in the words of a refusal."""
         asked = {

@@ -46,6 +46,7 @@ class Request(NamedTuple):
             batch = self.cu_seqlens_q.shape[0] - 1
             len_q, len_k = self.max_seqlen_q, self.max_seqlen_k
         left, right = (-1 if side >= TOKEN_LIMIT else side for side in self.window_size)
+        causal = self.causal or right == 0  # the same mask, under the name that more paths know
         return Call(
             chip=devices.chip_of(self.q.device),
             dtype=self.q.dtype,
@@ -61,8 +62,8 @@ class Request(NamedTuple):
             varlen=self.cu_seqlens_q is not None,
             page_size=0 if self.block_table is None else k_shape[1],
             scale=q_shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale,
-            causal=self.causal,
-            window=(left, -1 if self.causal else right),
+            causal=causal,
+            window=(left, -1 if causal else right),
             softcap=self.softcap,
             dropout_p=self.dropout_p,
             alibi=self.alibi_slopes is not None,

@@ -36,11 +36,11 @@ def test_the_last_round_is_split_and_merged(compute_units, causal):
 
 
 def test_only_the_longest_causal_tiles_are_split(compute_units):
-    compute_units(7)
-    q, k, v = normal_inputs(3000, 3000)
+    compute_units(6)
+    q, k, v = normal_inputs(2000, 2000)
     launches, (out, _) = planned(q, k, v, causal=True)
     split_tiles = launches[1].workgroups // (384 // 16)
-    assert 0 < split_tiles < 8
+    assert 0 < split_tiles < 6
     run(launches)
     assert relative_error(out, attention(q, k, v, causal=True)[0]) < 2.4e-3
 

@@ -140,7 +140,7 @@ def _known_fault(call: Call) -> str | None:
     if packed and call.len_q == 1 and not (_uses_assembly(call) and call.head_dim == 128):
         return "its CK kernels are wrong for max_seqlen_q=1 (ROCm/aiter#2229)"
     left, right = call.window
-    if left == 0 or right == 0:
+    if left == 0:
         return "it mistakes a window_size of 0 for no window"
     if call.len_k <= right < call.len_q:
         return "it drops a window_size that is wider than the keys but narrower than the queries"
