@@ -36,7 +36,7 @@ def rounds(folder):
     ]
 
 
-def vllm(backend, *flags, aiter=False, **settings):
+def vllm(backend, ranks=1, aiter=False, **settings):
     folder = models.wide_smollm2(WHOLE_MODEL)
 
     def body(ids, scored):
@@ -53,7 +53,7 @@ def vllm(backend, *flags, aiter=False, **settings):
         *f"--max-num-batched-tokens {CHUNK_TOKENS} --max-num-seqs 8 --max-model-len 512".split(),
         *["--block-size", 16, "--kv-cache-memory-bytes", 1 << 27, "--enforce-eager"],
         *["--shutdown-timeout", 30],
-        *["--enable-prompt-tokens-details", "--kernel-config.enable_jit_warmup=false", *flags],
+        *["--enable-prompt-tokens-details", "--tensor-parallel-size", ranks],
         settings=settings,
         aiter=aiter,
         route="/v1/completions",
@@ -72,7 +72,7 @@ def vllm(backend, *flags, aiter=False, **settings):
     return Served(run, logprobs, cached)
 
 
-def sglang(backend, *flags, aiter=False, **settings):
+def sglang(backend, ranks=1, aiter=False, **settings):
     folder = models.wide_smollm2(WHOLE_MODEL)
 
     def body(ids, scored):
@@ -84,8 +84,8 @@ def sglang(backend, *flags, aiter=False, **settings):
         "sglang",
         *["sglang", "serve", "--model-path", folder, "--attention-backend", backend, *ADDRESS],
         *["--device", "cpu", "--chunked-prefill-size", CHUNK_TOKENS],
-        *["--max-total-tokens", 4096, "--skip-server-warmup", *flags],
-        settings=settings,
+        *["--max-total-tokens", 4096, "--skip-server-warmup", "--tp-size", ranks],
+        settings=settings | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(ranks)))},
         aiter=aiter,
         route="/generate",
         rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder)],

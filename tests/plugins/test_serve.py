@@ -29,7 +29,7 @@ def stock(serve):
 def check(stock, ours, ranks, limit):
     assert sorted(ours.run.calls) == list(range(ranks))
     for calls in ours.run.calls.values():
-        assert list(calls) == ["hip"]
+        assert list(calls) == ["hip"], re.findall("wavepair: .*", ours.run.log)
         # The prompts' uncached tokens fill at least four chunks.
         assert calls["hip"] >= 4 * llm.LAYERS and calls["hip"] % llm.LAYERS == 0
     assert ours.cached_tokens[1] >= 288
@@ -53,3 +53,10 @@ def test_prefill_runs_on_the_gfx942_kernel_and_decode_on_aiter(serve, stock):
     ours = serve("wavepair", aiter=True, WAVEPAIR_SIMULATE="gfx942")
     assert re.search("rank 0 is wavepair .* extending (aiter|ROCM_AITER_FA)", ours.run.log)
     check(stock, ours, 1, BF16_NATS)
+
+
+def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve, stock):
+    ranks = 1 if llm.WHOLE_MODEL else 2  # the whole model's 3 KV heads do not divide
+    ours = serve("wavepair_fp8", ranks, WAVEPAIR_SIMULATE="gfx950")
+    assert re.search("rank 0 is wavepair_fp8 .* extending (torch_native|TRITON_ATTN)", ours.run.log)
+    check(stock, ours, ranks, FP8_NATS)

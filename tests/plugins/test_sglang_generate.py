@@ -18,6 +18,7 @@ STEPS = 2
 CALLS = STEPS * 2 * 2 * 2
 # Rounding to 8-bit YUV alone puts nearly equal videos one grey level apart, which is 0.04.
 BF16_DISTANCE = 0.06
+FP8_DISTANCE = 0.12
 DECODE = "import imageio, numpy, sys; numpy.save(sys.argv[2], imageio.mimread(sys.argv[1]))"
 
 
@@ -98,3 +99,10 @@ def test_two_ulysses_ranks_match_one(generate, ours):
     assert video.run.calls == {0: {"hip": CALLS}, 1: {"hip": CALLS}}
     print(f"distance from one rank's video: {video.distance(ours):.4f}")
     assert video.distance(ours) < BF16_DISTANCE
+
+
+def test_the_fp8_video_is_close_to_the_16_bit_one(generate, ours):
+    [video] = generate("wavepair_fp8", WAVEPAIR_SIMULATE="gfx950")
+    assert video.run.calls == {0: {"hip": CALLS}}  # on gfx950 that is the FP8 kernel
+    print(f"distance from the 16-bit video: {video.distance(ours):.4f}")
+    assert video.distance(ours) < FP8_DISTANCE
