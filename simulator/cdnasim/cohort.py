@@ -31,7 +31,7 @@ class Machine:
     lds: Lds
     waves_per_workgroup: int
     poison: int
-    truncates_bytes: bool
+    converts_truncate: bool
 
 
 class Cohort:

@@ -46,7 +46,7 @@ def launch(
     dynamic_lds_bytes: int = 0,
     checks: Check = Check.ALL,
     poison: int = NAN_POISON,
-    truncates_bytes: bool = False,
+    converts_truncate: bool = False,
     workgroups: Sequence[int] | None = None,
     observer: Observer | None = None,
 ) -> Report:
@@ -54,8 +54,9 @@ def launch(
 
     `arguments` are the raw bytes of the kernel's argument segment; pointers in them are host
     addresses inside `buffers`. `grid` counts workgroups and `block` counts threads. `workgroups`
-    picks some of the grid, by flat index with x fastest. With `truncates_bytes`,
-    `v_cvt_pk_u8_f32`, whose rounding is undocumented, rounds down and not to nearest even.
+    picks some of the grid, by flat index with x fastest. With `converts_truncate`,
+    `v_cvt_pk_u8_f32` and `v_cvt_pknorm_u16_f32`, whose rounding is undocumented, round down and
+    not to nearest even.
     """
     grid3, block3 = _three_axes("grid", grid), _three_axes("block", block)
     if dynamic_lds_bytes < 0:
@@ -83,7 +84,7 @@ def launch(
                 lds = Lds(len(some), lds_bytes, poison)
                 image = pointers["image"]
                 machine = Machine(
-                    kernel, image, memory, lds, waves_per_workgroup, poison, truncates_bytes
+                    kernel, image, memory, lds, waves_per_workgroup, poison, converts_truncate
                 )
                 cohort = entry.first_cohort(machine, some, block3, pointers)
                 _Batch(cohort, checks, report, observer, start * waves_per_workgroup).run()

@@ -85,9 +85,20 @@ def _insert_byte(cohort: Cohort, instruction: Instruction) -> None:
     """The manuals do not say how it rounds, so a launch chooses."""
     types = [np.float32, np.uint32, np.uint32]
     value, byte, old = lanewise.read_sources(cohort, instruction, types)
-    whole = value if cohort.machine.truncates_bytes else np.rint(value)
-    code, shift = saturated(whole, np.uint8).astype(np.uint32), 8 * (byte & 3)
+    code, shift = _whole(cohort, value, np.uint8), 8 * (byte & 3)
     cohort.write(instruction.operands[0], old & ~(np.uint32(0xFF) << shift) | code << shift)
+
+
+@opcode("v_cvt_pknorm_u16_f32")
+def _pack_fractions(cohort: Cohort, instruction: Instruction) -> None:
+    """Nor do they for this one."""
+    values = lanewise.read_sources(cohort, instruction, [np.float32] * 2)
+    low, high = (_whole(cohort, x.astype(np.float64) * 0xFFFF, np.uint16) for x in values)
+    cohort.write(instruction.operands[0], low | high << 16)
+
+
+def _whole(cohort: Cohort, x: NDArray, dtype: type[np.generic]) -> NDArray[np.uint32]:
+    return saturated(x if cohort.machine.converts_truncate else np.rint(x), dtype).astype(np.uint32)
 
 
 @opcode("v_cvt_scalef32_pk_fp8_f32", "v_cvt_scalef32_pk_bf8_f32", modifiers=["op_sel"])
