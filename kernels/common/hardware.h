@@ -51,6 +51,30 @@ DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+// The same for a value that all lanes share.
+template <class T>
+DEVICE T here(T value) {
+  asm volatile("" : "+s"(value));
+  return value;
+}
+
+// These scalar values are loaded by this point, all at once. Left alone, the compiler loads each
+// where it is first used, and waits for it there.
+template <class... T>
+DEVICE void load_together(const T&... values) {
+  const auto each_word = []<class V>(const V& value, auto visit) {
+    UNROLL for (u32 i = 0; i < sizeof(V) / 4; ++i) visit(((const u32*)&value)[i]);
+  };
+  u32 words[(sizeof(T) + ...) / 4], count = 0;
+  (each_word(values, [&](u32 word) { words[count++] = word; }), ...);
+  __builtin_amdgcn_sched_barrier(0);
+  UNROLL for (u32 word : words) asm volatile("" ::"s"(word));
+}
+
+// An 8-byte instruction that spans two 32-byte fetches issues late. A run that starts here has
+// none.
+DEVICE void align_code() { asm volatile(".p2align 3"); }
+
 // Whatever a register holds.
 template <class T>
 DEVICE T any_value() {
@@ -76,6 +100,17 @@ DEVICE const T& reread_argument() {
   auto* argument = (Constant<T>*)__builtin_amdgcn_kernarg_segment_ptr();
   asm volatile("" : "+s"(argument));
   return *(const T*)argument;
+}
+
+// Reads a word of every line, so that the misses overlap.
+template <class T>
+DEVICE void warm_scalar_cache(const T& object) {
+  constexpr u32 kLineWords = 16, kWords = sizeof(T) / 4;
+  u32 words[kWords / kLineWords + 2];
+  UNROLL for (u32 i = 0; i < sizeof(words) / 4; ++i) {
+    words[i] = ((const u32*)&object)[min(i * kLineWords, kWords - 1)];
+  }
+  load_together(words);
 }
 
 // ---- Who am I ----
@@ -109,7 +144,10 @@ DEVICE void set_priority() {
 
 // ---- Between lanes ----
 
-DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+DEVICE u64 lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
+
+DEVICE u32 of_lane(u32 lane, u32 value) { return __builtin_amdgcn_readlane(value, lane); }
 
 // For a value that all lanes share: moves it to a scalar register.
 DEVICE float uniform(float value) {
@@ -137,6 +175,13 @@ DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // skips a NaN
+
+// All ones if the bit is set, else zero. The compiler cannot see that, or it would compare instead.
+DEVICE u32 spread_bit(u32 word, int bit) {
+  u32 all = int(word << (31 - bit)) >> 31;
+  asm("" : "+v"(all));
+  return all;
+}
 
 // One 16-bit half of each word, with `first`'s in the low half of the result.
 DEVICE u32 low_halves(u32 first, u32 second) {
@@ -204,6 +249,15 @@ DEVICE void await_memory() {
   asm volatile("s_waitcnt vmcnt(%0)" ::"n"(kPending) : "memory");
 }
 
+// For waves that write LDS only through those copies: it waits for nothing but the other waves.
+DEVICE void bare_barrier() {
+  keep_order();
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+  keep_order();
+}
+
 // Lanes 2 r and 2 r + 1 of each run of 16 point at the two halves of row r of an 8x16 matrix of
 // bytes. Lane c of the run gets column c.
 DEVICE u32x2 read_byte_column(u32 lds) {
@@ -220,9 +274,13 @@ DEVICE u32x2 swap_runs(u32 a, u32 b) {
 
 DEVICE float maximum(float a, float b) { return __builtin_elementwise_maximum(a, b); }  // keeps NaN
 
-// Saturates at 0 and 255. How it rounds is not documented.
-DEVICE u32 insert_byte(float value, int byte, u32 word) {
-  return __builtin_amdgcn_cvt_pk_u8_f32(value, byte, word);
+// Two values as 16-bit fractions of 65535, saturated. How it rounds is not documented.
+DEVICE u32 pack_fractions(float low, float high) {
+  return bits_as<u32>(__builtin_amdgcn_cvt_pknorm_u16(low, high));
+}
+
+DEVICE u32 even_bytes(u32 first, u32 second) {
+  return __builtin_amdgcn_perm(second, first, 0x06040200);
 }
 
 // Two e4m3 codes in one half of `word`, rounded to nearest even. Beyond 464 they are NaN.

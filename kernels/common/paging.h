@@ -12,13 +12,13 @@ __attribute__((constant)) const u32x4 kZeroRow[24] = {};
 struct PagedSequence {
   DEVICE PagedSequence(const Arguments& args, const Tensor& tensor, const Tile& tile, int keys)
       : table(args.paging.table + tile.sequence * args.paging.table_stride),
-        table_bytes(4 * args.paging.page_size.divide(keys + args.paging.page_size.value - 1)),
         head(tensor.address(0, tile.kv_head, 0)),
+        table_bytes(4 * args.paging.page_size.divide(keys + args.paging.page_size.value - 1)),
         keys(keys) {}
 
   u64 table;
-  u32 table_bytes;
   u64 head;  // in page 0
+  u32 table_bytes;
   int keys;
 };
 

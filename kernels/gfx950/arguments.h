@@ -10,11 +10,11 @@ enum class Format : u32 { kBf16, kFp16, kFp8 };
 // The caller's factor for an FP8 tensor: fp32 [sequence, head], with strides in bytes.
 struct Descale {
   u64 base;  // or 0 for a factor of 1
-  u64 sequence_stride;
-  u64 head_stride;
+  u32 sequence_stride;
+  u32 head_stride;
 
   DEVICE float of(u32 sequence, u32 head) const {
-    return base ? *(Constant<float>*)(base + sequence * sequence_stride + head * head_stride) : 1;
+    return base ? *(Constant<float>*)(base + (sequence * sequence_stride + head * head_stride)) : 1;
   }
 };
 
@@ -29,6 +29,7 @@ struct Fp8Arguments : Arguments {
   u32 rotates;     // Q and K
   u32 jobs;        // see queue.h
   u32 workgroups;  // in the grid
+  u32 rounds;      // jobs / workgroups, rounded up
 };
 
 }  // namespace wavepair

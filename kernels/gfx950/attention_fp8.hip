@@ -8,7 +8,8 @@
 //   waves 4-7            | QK 0      | softmax 0  | ... | softmax n | PV n, store      | next QK 0
 //                        | copy V 2  |            |     |           |                  |
 //
-// The copies run on into the next job, whose queries are loaded before this one's last product.
+// A workgroup takes many jobs. Its copies of K and V run on into the next job, and it loads that
+// job's queries during this one's last steps.
 
 #include "common/merge.h"
 #include "gfx950/epilogue.h"
@@ -17,135 +18,162 @@
 #include "gfx950/queries.h"
 #include "gfx950/softmax.h"
 #include "gfx950/stream.h"
+#include "gfx950/sweep.h"
 
 namespace wavepair {
 
-DEVICE void hide_unseen_keys(const Mask& mask, int first_row, int block, Scores& s) {
-  const int first_key = block * kBlockKeys;
-  const int seen_by_all = mask.keys_seen_by(first_row) - first_key;
-  if (__builtin_expect(seen_by_all >= kBlockKeys, true)) return;
-  const Lane lane;
-  const int seen = mask.keys_seen_by(first_row + lane.row) - first_key - 4 * lane.half;
-  UNROLL for (int slab = 0; slab < kKeySlabs; ++slab) {
-    if (seen_by_all >= kSlab * (slab + 1)) continue;
-    const int seen_in_slab = seen - kSlab * slab;
-    UNROLL for (int r = 0; r < 16; ++r) {
-      s[slab][r] = place_in_slab(r) < seen_in_slab ? s[slab][r] : -kInfinity;
+template <int kDim, class Codes, class Source>
+class Wave {
+ public:
+  using JobPlan = Plan<typename Source::Cursor>;
+  using Job = InLanes<JobPlan>;
+  static_assert(Rings<kDim>::kBytes + Queue<JobPlan>::kLdsBytes <= 160 * 1024);
+
+  // The leading waves take the later rows, which have a causal tile's last block to themselves.
+  DEVICE Wave(const Fp8Arguments& args, u32 wave, Job& first)
+      : trails_(wave >= kGroupWaves),
+        first_row_((wave ^ kGroupWaves) * kSlab),
+        rotates_(args.rotates),
+        has_means_(args.means.base),
+        wants_lse_(args.lse),
+        stream_(args, wave, first),
+        products_(Lane()),
+        queries_(args, Lane()),
+        anchor_(Codes::anchor()) {
+    queries_.aim((*first).q.slab(first_row_));
+    queries_.template fetch<0>();
+    queries_.template fetch<1>();
+    UNROLL for (int i = 0; i < kStepsAhead; ++i) stream_.fetch();
+    stream_.await();
+    bare_barrier();
+  }
+
+  DEVICE void run(Job& job, Job& next) {
+    const JobPlan plan = *job;
+    const Sweep sweep(plan.mask, plan.blocks, plan.queries, first_row_);
+    Softmax<Codes> softmax(plan.descales.scale_log2, anchor_);
+    stream_.then(next);
+    queries_.aim((*next).q.slab(first_row_));
+    float mean_score = 0;
+    if (__builtin_expect(has_means_, false)) {
+      mean_score = queries_.product_with_mean(args(), (*job).tile);
     }
-    pin(s[slab]);
-  }
-}
+    const Queries<kDim> q = queries_.finish(plan.format, rotates_, plan.descales.negates_scores);
+    Outputs o;
+    UNROLL for (f32x16& slab : o) fill(slab, 0);
 
-// What turns a product of codes into one of Q and K. It must be positive: masks are -inf.
-struct ScoreUnit {
-  DEVICE ScoreUnit(const Fp8Arguments& args, const Tile& tile) {
-    const float product = args.q_descale.of(tile.sequence, tile.head) *
-                          args.k_descale.of(tile.sequence, tile.kv_head);
-    magnitude = uniform(maximum(__builtin_fabsf(product), 0x1p-64f));
-    negative = any_lane(product < 0);
+    if (trails_) bare_barrier();
+    attend(sweep, plan.scales, q, softmax, o);
+    idle(steps_of(plan.blocks) - (sweep.end - sweep.first));
+    if (!trails_) bare_barrier();
+    store(job, o, softmax.totals(), mean_score);
   }
 
-  float magnitude;
-  bool negative;
+ private:
+  // Of the next job's queries: as many as there are registers for while the loop runs.
+  static constexpr int kEarlyHalves = kDim == 128 && __is_same(Source, ContiguousSource) ? 2 : 1;
+
+  DEVICE static const Fp8Arguments& args() { return reread_argument<Fp8Arguments>(); }
+
+  // Softmax leaves the vector port few free cycles, so all else issues under matrix instructions.
+  DEVICE void attend(const Sweep& sweep, const BlockScales& block_scales, const Queries<kDim>& q,
+                     Softmax<Codes>& softmax, Outputs& o) {
+    u32 scales = block_scales.first();
+    const int fetch_from = max(sweep.end - kEarlyHalves, sweep.first + 1);
+    int block = sweep.first;
+    set_priority<1>();
+    products_.read_first_keys(step_);
+    do {
+      Scores s;
+      u32 next_offset;
+      products_.score_keys(scales, q, s, [&](int i) {
+        stream_.fetch_part(i);
+        if (i == 4) next_offset = here(block_scales.offset_of(here(block) + 1));
+        if (i == 6) products_.aim_at_values(step_);
+      });
+      set_priority<0>();
+      const u32 next_scales = block_scales.at(next_offset);
+      bare_barrier();
+
+      Probabilities p;
+      sweep.hide_unseen_keys(block, s);
+      softmax.survey(s, p, o);
+      softmax.encode(s, 0, p);
+      load_together(next_scales);
+      products_.read_first_values();
+      softmax.encode(s, 1, p);
+      // Queries that were fetched a step ago are given a step longer.
+      stream_.template await<QueryLoader<kDim>::kLoadsPerHalf>();
+      if (__builtin_expect(block < fetch_from, true)) stream_.await();
+      bare_barrier();
+
+      set_priority<1>();
+      products_.weigh_values(step_, scales, p, softmax.sums, o, [&](int i) {
+        if (i == 0) block = here(here(block) + 1), step_ = here(here(step_) + 1);
+        if (i == 1 && __builtin_expect(block >= fetch_from, false)) {
+          if (block == fetch_from) queries_.template fetch<0>();
+          if (kEarlyHalves == 2 && block == fetch_from + 1) queries_.template fetch<1>();
+        }
+      });
+      scales = next_scales;
+      pin(scales);
+    } while (block < sweep.end);
+    set_priority<0>();
+    if (kEarlyHalves == 1 || block == fetch_from) queries_.template fetch<1>();
+  }
+
+  // With nothing to multiply, a wave still makes its copies for the others.
+  DEVICE void idle(int steps) {
+    for (; steps > 0; --steps, ++step_) {
+      stream_.fetch();
+      barrier();  // also ends the read of first keys that had no use
+      stream_.await();
+      bare_barrier();
+    }
+  }
+
+  DEVICE void store(Job& job, const Outputs& o, RowTotals totals, float mean_score) const {
+    const JobPlan plan = *job;
+    const float descale = plan.descales.values;
+    totals.reference = fma(totals.reference, plan.descales.scores, mean_score);
+    if (__builtin_expect(plan.is_split, false)) {
+      return store_partial(args(), plan.slot, first_row_, o, descale, totals);
+    }
+    store_finished(plan.out, plan.format, first_row_, o, totals.normalizer() * descale);
+    if (!wants_lse_) return;
+    const Lane lane;
+    const Tile tile = (*job).tile;
+    if (lane.half == 0) store_lse(args(), tile, first_row_ + lane.row, totals);
+  }
+
+  bool trails_;
+  int first_row_;
+  bool rotates_;
+  bool has_means_;
+  bool wants_lse_;
+  Stream<kDim, Source> stream_;
+  Products<kDim> products_;
+  QueryLoader<kDim> queries_;
+  float anchor_;
+  u32 step_ = 0;  // counts through all jobs, and picks the slots of the rings
 };
 
 template <int kDim, class Codes, class Source>
 DEVICE void attend() {
-  const auto args = reread_argument<Fp8Arguments>;
-  Queue queue;
-  Work work = queue.pop(args());
-  if (!work.exists()) return;
-
-  // The leading waves take the later rows, which have a causal tile's last block to themselves.
-  const u32 wave = wave_id();
-  const bool trails = wave >= kGroupWaves;
-  const int first_row = (wave ^ kGroupWaves) * kSlab;
-
-  QueryLoader<kDim> loader;
-  loader.fetch(args(), work.tile, first_row);
-  Stream<kDim, Source> stream(args(), work, wave);
-  UNROLL for (int i = 0; i < kStepsAhead; ++i) stream.fetch();
-  Products<kDim> products{Lane()};
-  u32 step = 0;
-
+  using ThisWave = Wave<kDim, Codes, Source>;
+  const Fp8Arguments& args = reread_argument<Fp8Arguments>();
+  warm_scalar_cache(args);
+  Queue<typename ThisWave::JobPlan> queue(args, wave_id());
+  if (queue.empty()) return;
+  auto job = queue.pop();
+  ThisWave wave(args, wave_id(), job);
+  bool more;
   do {
-    const Fp8Arguments& before = args();
-    const Tile& tile = work.tile;
-    const Mask mask(tile, before.causal);
-    const int wave_blocks =
-        first_row < tile.queries ? mask.blocks_seen_by<kBlockKeys>(first_row + kSlab - 1) : 0;
-    const int wave_end = clamp(wave_blocks, work.blocks.first + 1, work.blocks.end);
-    const BlockScales block_scales(before, tile);
-    u32 key_scales = block_scales[work.blocks.first], value_scales = 0;
-    const ScoreUnit unit(before, tile);
-    const float value_descale = before.v_descale.of(tile.sequence, tile.kv_head);
-    const Work next = queue.pop(before);
-    stream.then(before, next);
-    Softmax<Codes> softmax(before.scale_log2 * unit.magnitude);
-    keep_order();
-
-    const float mean_score = loader.product_with_mean(before, tile);
-    const Queries<kDim> q = loader.finish(before, unit.negative);
-    Probabilities p;
-    Outputs o = {};
-    if (step == 0) {
-      stream.await();
-      barrier();
-    }
-    if (trails) barrier();
-    set_priority<1>();
-
-    int block = work.blocks.first;
-    do {
-      Scores s;
-      if (block != work.blocks.first) {
-        products.template weigh_values</*kKeysFollow=*/true>(step - 1, value_scales, p,
-                                                             softmax.sums, o);
-      } else {
-        products.read_first_keys(step);
-      }
-      products.score_keys(step, key_scales, q, s, [&](int i) {
-        stream.fetch_part(i);
-        if (i == products.kKeyFragments - 2) barrier();
-      });
-
-      set_priority<0>();
-      const u32 next_scales = block_scales[block + 1];
-      keep_order();
-      hide_unseen_keys(mask, first_row, block, s);
-      softmax.step(s, p, o);
-      value_scales = key_scales;
-      key_scales = next_scales;
-      pin(key_scales);
-      stream.await();
-      set_priority<1>();
-      barrier();
-      ++step;
-    } while (++block < wave_end);
-
-    loader.fetch(args(), next.tile, first_row);
-    products.template weigh_values</*kKeysFollow=*/false>(step - 1, value_scales, p, softmax.sums,
-                                                          o);
-    set_priority<0>();
-
-    // Above the diagonal this wave has nothing to multiply, but others still need its copies.
-    for (; block < work.blocks.first + steps_of(work); ++block, ++step) {
-      stream.fetch();
-      barrier();
-      stream.await();
-      barrier();
-    }
-    if (!trails) barrier();
-
-    RowTotals totals = softmax.totals();
-    totals.reference = fma(totals.reference, unit.magnitude, mean_score);
-    if (work.job.is_split) {
-      store_partial(args(), work.job.slot, first_row, o, value_descale, totals);
-    } else {
-      store_finished(args(), tile, first_row, o, value_descale, totals);
-    }
-    work = next;
-  } while (work.exists());
+    more = !queue.empty();
+    auto next = queue.pop();
+    wave.run(job, next);
+    job = next;
+  } while (more);
   await_memory<0>();  // the stream's last copies must not outlive the workgroup's LDS
 }
 

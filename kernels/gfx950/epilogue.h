@@ -1,6 +1,7 @@
 // Writes a wave's rows: finished, or as one part of a split tile.
 #pragma once
 
+#include "gfx950/plan.h"
 #include "gfx950/rows.h"
 
 namespace wavepair {
@@ -26,14 +27,13 @@ DEVICE void store_slab(const Window& out, u32 offset, u32 second_offset, const f
   out.store16(second_offset, chunks[1]);
 }
 
-DEVICE void store_finished(const Fp8Arguments& args, const Tile& tile, int first_row,
-                           const Outputs& o, float descale, const RowTotals& totals) {
+DEVICE void store_finished(const TileRows& rows, Format format, int first_row, const Outputs& o,
+                           float factor) {
   const Lane lane;
-  const Window out = rows_of(args.out, tile, first_row, kSlab);
-  const u32 offset = lane.id % 16 * args.out.row_stride + lane.id / 16 * 16;
-  const u32 second_offset = offset + 16 * args.out.row_stride;
-  const float factor = totals.normalizer() * descale;
-  with_half_type(args.format, [&]<class Half>(Half) {
+  const Window out = rows.slab(first_row);
+  const u32 offset = lane.id % 16 * rows.stride + lane.id / 16 * 16;
+  const u32 second_offset = offset + 16 * rows.stride;
+  with_half_type(format, [&]<class Half>(Half) {
     float own_factor = factor;
     pin(own_factor);  // or both types would share the products, and no store could start early
     UNROLL for (int slab = 0; slab < kChannelSlabs; ++slab) {
@@ -41,7 +41,6 @@ DEVICE void store_finished(const Fp8Arguments& args, const Tile& tile, int first
       keep_order();
     }
   });
-  if (args.lse && lane.half == 0) store_lse(args, tile, first_row + lane.row, totals);
 }
 
 DEVICE void store_partial(const Arguments& args, u32 slot, int first_row, const Outputs& o,

@@ -46,6 +46,15 @@ DEVICE u32x8 join(u32x4 low, u32x4 high) {
   return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
 }
 
+// Two registers at a time.
+DEVICE void fill(f32x16& slab, float value) {
+  using u64x8 = u64 __attribute__((ext_vector_type(8)));
+  u64 pair = bits_as<u64>(f32x2(value));
+  pin(pair);
+  slab = bits_as<f32x16>(u64x8(pair));
+  pin(slab);
+}
+
 struct Lane {
   u32 id = lane_id();
   u32 row = id % kSlab;

@@ -49,41 +49,47 @@ class Products {
     }
   }
 
-  // Before `score_keys`, unless `weigh_values` has done it.
+  // A product's first fragments are read early, so that it need not wait for LDS. In the loop,
+  // `weigh_values` does this.
   DEVICE void read_first_keys(u32 step) {
-    UNROLL for (int i = 0; i < kReadAhead; ++i) key_fragments_[i] = key_fragment(step, i);
+    aim(keys(), step, key_bytes_, keys_at_);
+    UNROLL for (int i = 0; i < kReadAhead; ++i) key_fragments_[i] = key_fragment(i);
   }
 
-  template <bool kKeysFollow>
-  DEVICE void weigh_values(u32 step, u32 scales, const Probabilities& p, f32x4& sums, Outputs& o) {
-    u32x8 fragments[kValueFragments];
-    fragments[0] = value_fragment(step, 0);
-    keep_order();
-    summer_.add(p, sums);
-    UNROLL for (int i = 1; i < kReadAhead; ++i) fragments[i] = value_fragment(step, i);
-    UNROLL for (int i = 0; i < kValueFragments; ++i) {
-      keep_order();
-      f32x16& slab = o[i % kChannelSlabs];
-      slab = mfma_fp8<kValueScaleByte>(fragments[i], scales, p.panels[i / kChannelSlabs], p.scale,
-                                       slab);
-      keep_order();
-      const int ahead = i + kReadAhead, key = ahead - kValueFragments;
-      if (key < 0) fragments[ahead] = value_fragment(step, ahead);
-      if (key >= 0 && kKeysFollow) key_fragments_[key] = key_fragment(step + 1, key);
-    }
-  }
+  DEVICE void aim_at_values(u32 step) { aim(values(), step, value_bytes_, values_at_); }
+  DEVICE void read_first_values() { value_fragments_[0] = value_fragment(0); }
 
   // `meanwhile(i)` issues under matrix instruction i.
   template <class Meanwhile>
-  DEVICE void score_keys(u32 step, u32 scales, const Queries<kDim>& q, Scores& s,
-                         Meanwhile meanwhile) {
+  DEVICE void score_keys(u32 scales, const Queries<kDim>& q, Scores& s, Meanwhile meanwhile) {
     UNROLL for (int i = 0; i < kKeyFragments; ++i) {
       const int slab = i / kPanels, panel = i % kPanels, ahead = i + kReadAhead;
       keep_order();
       s[slab] = mfma_fp8<kKeyScaleByte>(key_fragments_[i], scales, q.panels[panel], q.scale,
                                         panel == 0 ? f32x16{} : s[slab]);
       keep_order();
-      if (ahead < kKeyFragments) key_fragments_[ahead] = key_fragment(step, ahead);
+      if (ahead < kKeyFragments) key_fragments_[ahead] = key_fragment(ahead);
+      meanwhile(i);
+    }
+  }
+
+  // It ends by reading the first keys of `next_step`.
+  template <class Meanwhile>
+  DEVICE void weigh_values(const u32& next_step, u32 scales, const Probabilities& p, f32x4& sums,
+                           Outputs& o, Meanwhile meanwhile) {
+    value_fragments_[1] = value_fragment(1);
+    keep_order();
+    summer_.add(p, sums);
+    UNROLL for (int i = 0; i < kValueFragments; ++i) {
+      f32x16& slab = o[i % kChannelSlabs];
+      const u32x8& panel = p.panels[i / kChannelSlabs];
+      keep_order();
+      slab = mfma_fp8<kValueScaleByte>(value_fragments_[i], scales, panel, p.scale, slab);
+      keep_order();
+      const int value = i + 2, key = i + kReadAhead - kValueFragments;
+      if (value < kValueFragments) value_fragments_[value] = value_fragment(value);
+      if (key == -1) aim(keys(), next_step, key_bytes_, keys_at_);
+      if (key >= 0) key_fragments_[key] = key_fragment(key);
       meanwhile(i);
     }
   }
@@ -98,20 +104,24 @@ class Products {
   DEVICE static Ring keys() { return Rings<kDim>::keys(); }
   DEVICE static Ring values() { return Rings<kDim>::values(); }
 
-  DEVICE u32x8 key_fragment(u32 step, int i) const {
-    const auto read = [&](int chunks) {
-      const u32 patch = keys().patch(i / kPanels * kSlab, i % kPanels);
-      return *(Shared<u32x4>*)u64(key_bytes_[chunks] + keys().slot(step) + patch);
-    };
-    return join(read(0), read(1));
+  // Pinned, or this arithmetic would drift to where nothing hides it.
+  DEVICE static void aim(const Ring& ring, u32 step, const u32 (&bytes)[2], u32 (&addresses)[2]) {
+    const u32 slot = ring.slot(here(step));
+    UNROLL for (int i = 0; i < 2; ++i) addresses[i] = bytes[i] + slot, pin(addresses[i]);
   }
 
-  DEVICE u32x8 value_fragment(u32 step, int i) const {
+  DEVICE u32x8 key_fragment(int i) const {
+    const u32 patch = keys().patch(i / kPanels * kSlab, i % kPanels);
+    const auto read = [&](u32 address) { return *(Shared<u32x4>*)u64(address + patch); };
+    return join(read(keys_at_[0]), read(keys_at_[1]));
+  }
+
+  DEVICE u32x8 value_fragment(int i) const {
     const int slab = i % kChannelSlabs, first_key = i / kChannelSlabs * kPanel;
     u32x8 fragment;
     UNROLL for (int n = 0; n < kPanel / kPatchKeys; ++n) {
       const u32 patch = values().patch(first_key + n * kPatchKeys, slab / 2);
-      const u32x2 column = read_byte_column(value_bytes_[slab % 2] + values().slot(step) + patch);
+      const u32x2 column = read_byte_column(values_at_[slab % 2] + patch);
       fragment[2 * n] = column[0];
       fragment[2 * n + 1] = column[1];
     }
@@ -121,7 +131,10 @@ class Products {
   RowSummer summer_;
   u32 key_bytes_[2];
   u32 value_bytes_[2];
-  u32x8 key_fragments_[kKeyFragments];  // only kReadAhead are alive at a time
+  u32 keys_at_[2];  // the same, in the slot that is being read
+  u32 values_at_[2];
+  u32x8 key_fragments_[kKeyFragments];  // only kReadAhead of all these are alive at a time
+  u32x8 value_fragments_[kValueFragments];
 };
 
 }  // namespace wavepair

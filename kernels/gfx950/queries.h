@@ -5,26 +5,33 @@
 
 namespace wavepair {
 
+// A job's queries are loaded in two halves while the job before it ends. FP8 fills only the first.
 template <int kDim>
 class QueryLoader {
  public:
-  // Starts the loads. Rows past the tile's end are zeros.
-  DEVICE void fetch(const Fp8Arguments& args, const Tile& tile, int first_row) {
-    const Lane lane;
-    const Window rows = rows_of(args.q, tile, first_row, kSlab);
-    const u32 row = lane.row * args.q.row_stride;
-    if (args.format != Format::kFp8) {
-      return load_row_with<kDim>(lane, [&](u32 byte) { return rows.load16(row + byte); }, raw_);
-    }
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      raw_[slab][0] = rows.load16(row + 16 * lane.half + kSlab * slab);
-      raw_[slab][1] = any_value<u32x4>();
+  static constexpr int kLoadsPerHalf = kDim / kSlab;
+
+  // An FP8 lane has runs of 16 bytes where a 16-bit one has runs of 32.
+  DEVICE QueryLoader(const Fp8Arguments& args, const Lane& lane)
+      : is_fp8_(args.format == Format::kFp8) {
+    const u32 run = is_fp8_ ? 16 : 32;
+    offsets_[0] = lane.row * args.q.row_stride + run * lane.half;
+    offsets_[1] = offsets_[0] + (48 - run);
+    UNROLL for (u32& offset : offsets_) pin(offset);
+  }
+
+  DEVICE void aim(const Window& rows) { rows_ = rows; }
+
+  template <int kHalf>
+  DEVICE void fetch() {
+    const Window rows = kHalf && is_fp8_ ? Window(0, 0) : rows_;
+    UNROLL for (int i = kHalf * kLoadsPerHalf; i < (kHalf + 1) * kLoadsPerHalf; ++i) {
+      raw_[i / 2][i % 2] = rows.load16(offsets_[i % 2] + i / 2 * 64);
     }
   }
 
   // What taking the mean from every key took from the row's scores.
   DEVICE float product_with_mean(const Fp8Arguments& args, const Tile& tile) const {
-    if (__builtin_expect(!args.means.base, true)) return 0;
     RawRow<kDim> mean;
     load_row<kDim>(Lane(), args.means.address(tile.sequence, tile.kv_head, 0), mean);
     f32x16 product = {};
@@ -36,14 +43,15 @@ class QueryLoader {
     return product[0];
   }
 
-  DEVICE Queries<kDim> finish(const Fp8Arguments& args, bool negated) const {
+  DEVICE Queries<kDim> finish(Format format, bool rotates, bool negated) const {
     Queries<kDim> q;
-    if (args.format == Format::kFp8) {
-      UNROLL for (int i = 0; i < kPanels; ++i) q.panels[i] =
-          join(raw_[2 * i][0], raw_[2 * i + 1][0]);
+    if (format == Format::kFp8) {
+      UNROLL for (int i = 0; i < kPanels; ++i) q.panels[i] = join(raw_[i][0], raw_[i][1]);
       q.scale = kUnitScale;
     } else {
-      with_half_type(args.format, [&]<class Half>(Half) { q = quantize<Half>(args.rotates); });
+      with_half_type(format, [&]<class Half>(Half) {
+        q = rotates ? quantize<Half, true>() : quantize<Half, false>();
+      });
     }
     if (__builtin_expect(negated, false)) {
       UNROLL for (u32x8& panel : q.panels) panel ^= 0x80808080, pin(panel);
@@ -56,20 +64,24 @@ class QueryLoader {
   static constexpr int kSlabs = kDim / kSlab;
   static constexpr int kPanels = kDim / kPanel;
 
-  template <class Half>
-  DEVICE Queries<kDim> quantize(bool rotates) const {
+  template <class Half, bool kRotates>
+  DEVICE Queries<kDim> quantize() const {
     WideRow<kDim> wide;
-    widen_row<Half, kDim>(Lane(), rotates, raw_, wide);
+    widen_row<Half, kDim>(Lane(), kRotates, raw_, wide);
     Queries<kDim> q;
     q.scale = scale_for(largest_magnitude(wide));
     UNROLL for (int i = 0; i < kPanels; ++i) {
       q.panels[i] = join(to_fp8(wide[2 * i], q.scale), to_fp8(wide[2 * i + 1], q.scale));
+      pin(q.panels[i]);  // or the variants would share this code, through copies
     }
-    q.scale -= rotates ? Rotation<Half>::kGainLog2 : 0;
+    q.scale -= kRotates ? Rotation<Half>::kGainLog2 : 0;
     return q;
   }
 
-  RawRow<kDim> raw_;  // FP8 fills only [.][0]
+  bool is_fp8_;
+  u32 offsets_[2];
+  Window rows_{0, 0};
+  RawRow<kDim> raw_;
 };
 
 }  // namespace wavepair

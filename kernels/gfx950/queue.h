@@ -2,50 +2,88 @@
 //
 // Jobs are numbered as in common/schedule.h, longest first, and dealt in rounds. Odd rounds run
 // backwards, so whoever had the longest of one round has the shortest of the next.
+//
+// Locating a job takes some 400 scalar instructions. So the waves share that out at the start, and
+// leave the plans in LDS.
 #pragma once
 
-#include "common/mask.h"
 #include "gfx950/arguments.h"
 #include "gfx950/geometry.h"
 
 namespace wavepair {
 
-struct Work {
-  Job job;
-  Tile tile;
-  BlockRange blocks;
-
-  DEVICE bool exists() const { return tile.queries > 0; }
-  DEVICE int end_key() const { return min(blocks.end * kBlockKeys, tile.keys); }
-};
-
-class Queue {
+// A value that all lanes share, kept as one word in each lane of a vector register. Only the words
+// that are used are read, so it costs no scalar register in between.
+template <class T>
+class InLanes {
  public:
-  // After the last job, work with no queries and no keys.
-  DEVICE Work pop(const Fp8Arguments& args) {
-    Work work;
-    do {
-      const u32 first = round_ * args.workgroups;
-      const u32 number = first + (round_ % 2 ? mirrored(args) : workgroup_id());
-      if (max(first, number) >= args.jobs) return {};
-      ++round_;
-      work.job = job_of(args.schedule, number);
-      work.tile = locate_tile<kTileRows>(args, work.job.tile);
-    } while (!work.exists());
-    const int blocks =
-        Mask(work.tile, args.causal).blocks_seen_by<kBlockKeys>(work.tile.queries - 1);
-    work.blocks = blocks_of(args.schedule, work.job, blocks);
-    return work;
+  static constexpr u32 kWords = sizeof(T) / 4;
+  static_assert(kWords <= kLanes);
+  struct alignas(8) Words {
+    u32 words[kWords];
+  };
+
+  DEVICE explicit InLanes(u32 word) : word_(word) {}
+
+  DEVICE T operator*() {
+    pin(word_);
+    Words all;
+    UNROLL for (u32 i = 0; i < kWords; ++i) all.words[i] = of_lane(i, word_);
+    return bits_as<T>(all);
   }
 
  private:
+  u32 word_;
+};
+
+// A Plan is made from the arguments and a job. Its first word is positive unless the tile is spare.
+template <class Plan>
+class Queue {
+ public:
+  static constexpr u32 kMostRounds = kLanes;
+  static constexpr u32 kLdsBytes = kMostRounds * sizeof(Plan);
+
+  // Every wave of the workgroup makes one.
+  DEVICE Queue(const Fp8Arguments& args, u32 wave) {
+#pragma nounroll
+    for (u32 round = wave; round < args.rounds; round += kWaves) {
+      const Fp8Arguments& fresh = reread_argument<Fp8Arguments>();
+      const u32 number = round * fresh.workgroups + (round % 2 ? mirrored(fresh) : workgroup_id());
+      Words plan = {};
+      if (number < fresh.jobs) plan = bits_as<Words>(Plan(fresh, job_of(fresh.schedule, number)));
+      if (lane_id() == 0) plans()[round] = plan;
+    }
+    barrier();
+    const u32 round = lane_id();
+    waiting_ = lanes_where(round < args.rounds && int(plans()[round].words[0]) > 0);
+  }
+
+  DEVICE bool empty() const { return waiting_ == 0; }
+
+  // After the last job, a plan of zeros.
+  DEVICE InLanes<Plan> pop() {
+    if (empty()) return InLanes<Plan>(0);
+    const u32 round = __builtin_ctzll(waiting_);
+    waiting_ &= waiting_ - 1;
+    return InLanes<Plan>(plans()[round].words[min(lane_id(), kWords - 1)]);
+  }
+
+ private:
+  static constexpr u32 kWords = InLanes<Plan>::kWords;
+  using Words = typename InLanes<Plan>::Words;
+
+  DEVICE static Words* plans() {
+    __attribute__((shared)) static Words lds[kMostRounds];
+    return lds;
+  }
+
   // It stays on its XCD. A grid with more than one round is a multiple of the XCDs.
   DEVICE static u32 mirrored(const Fp8Arguments& args) {
     const Divisor& xcds = args.schedule.xcds;
     return args.workgroups - xcds.value - workgroup_id() + 2 * xcds.remainder(workgroup_id());
   }
 
-  u32 round_ = 0;
+  u64 waiting_;  // a bit for each round
 };
 
 }  // namespace wavepair

@@ -10,7 +10,7 @@
 
 namespace wavepair {
 
-constexpr int kRingSlots = 4;
+constexpr int kStepsAhead = 2;  // of the copies; a step takes one block
 constexpr int kPatchKeys = 16;
 constexpr int kPatchBytes = kPatchKeys * kPanel;
 
@@ -19,8 +19,10 @@ DEVICE u32 byte_in_patch(u32 key, u32 chunk) { return kPanel * key + 16 * (chunk
 struct Ring {
   u32 start;
   u32 channels;
+  u32 slots;
 
-  DEVICE constexpr u32 slot(u32 step) const { return step % kRingSlots * kBlockKeys * channels; }
+  DEVICE constexpr u32 slot_bytes() const { return kBlockKeys * channels; }
+  DEVICE constexpr u32 slot(u32 step) const { return step % slots * slot_bytes(); }
 
   // In slot 0. `key` is the first of a patch.
   DEVICE constexpr u32 patch(u32 key, u32 panel) const {
@@ -28,14 +30,16 @@ struct Ring {
   }
 };
 
+// V is read half a step after K, and needs a slot more. K has it too where there is room.
 template <int kDim>
 struct Rings {
-  static constexpr u32 kKeyBytes = kRingSlots * kBlockKeys * kDim;
-  static constexpr u32 kBytes = kKeyBytes + kRingSlots * kBlockKeys * kValueChannels;
-  static_assert(kBytes <= 160 * 1024);
+  static constexpr u32 kValueSlots = kStepsAhead + 2;
+  static constexpr u32 kKeySlots = kDim == kValueChannels ? kValueSlots : kStepsAhead + 1;
+  static constexpr u32 kKeyBytes = kKeySlots * kBlockKeys * kDim;
+  static constexpr u32 kBytes = kKeyBytes + kValueSlots * kBlockKeys * kValueChannels;
 
-  DEVICE static Ring keys() { return {start(), kDim}; }
-  DEVICE static Ring values() { return {start() + kKeyBytes, kValueChannels}; }
+  DEVICE static Ring keys() { return {start(), kDim, kKeySlots}; }
+  DEVICE static Ring values() { return {start() + kKeyBytes, kValueChannels, kValueSlots}; }
 
  private:
   DEVICE static u32 start() {

@@ -19,17 +19,10 @@ DEVICE void with_half_type(Format format, Visit visit) {
   format == Format::kFp16 ? visit(_Float16()) : visit(__bf16());
 }
 
-// `load16` takes a byte offset in the lane's row.
-template <int kDim, class Load>
-DEVICE void load_row_with(const Lane& lane, Load load16, RawRow<kDim>& raw) {
-  UNROLL for (int slab = 0; slab < kDim / kSlab; ++slab) {
-    UNROLL for (int i = 0; i < 2; ++i) raw[slab][i] = load16(32 * lane.half + 64 * slab + 16 * i);
-  }
-}
-
 template <int kDim>
 DEVICE void load_row(const Lane& lane, u64 address, RawRow<kDim>& raw) {
-  load_row_with<kDim>(lane, [&](u32 byte) { return *(const Global<u32x4>*)(address + byte); }, raw);
+  const auto* chunks = (const Global<u32x4>*)address + 2 * lane.half;
+  UNROLL for (int i = 0; i < kDim / 16; ++i) raw[i / 2][i % 2] = chunks[i / 2 * 4 + i % 2];
 }
 
 template <class Half>

@@ -24,18 +24,23 @@ DEVICE u64 scales_address(const Fp8Arguments& args, const Tile& tile) {
 
 class BlockScales {
  public:
-  DEVICE BlockScales(const Fp8Arguments& args, const Tile& tile) {
+  DEVICE BlockScales(const Fp8Arguments& args, const Tile& tile, int first_block) {
     const bool exist = args.scales.base && tile.keys > 0;
-    words_ = (Constant<u32>*)(exist ? scales_address(args, tile) : u64(&kUnitScales));
+    address_ = exist ? scales_address(args, tile) : u64(&kUnitScales);
     last_ = exist ? u32(tile.keys - 1) / kBlockKeys : 0;
+    first_ = at(offset_of(first_block));
   }
 
+  DEVICE u32 first() const { return first_; }
+
   // Words past the last block were never written, and might hold the scale that means NaN.
-  DEVICE u32 operator[](u32 block) const { return words_[min(block, last_)]; }
+  DEVICE u32 offset_of(u32 block) const { return 4 * min(block, last_); }
+  DEVICE u32 at(u32 offset) const { return *(Constant<u32>*)(address_ + offset); }
 
  private:
-  Constant<u32>* words_;
+  u64 address_;
   u32 last_;
+  u32 first_;
 };
 
 }  // namespace wavepair

@@ -14,26 +14,29 @@ namespace wavepair {
 constexpr float kAnchorCode = 118;
 constexpr float kAnchorValue = 224;
 
-// Both encoders take kGain * log2(weight) + anchor(), for four keys.
+// Both encoders take kGain * log2(weight) + anchor(), for a slab of keys.
 
 // An e4m3 code is nearly linear in the logarithm of its value, eight codes to an octave, so no
 // exponential is needed. The chord's error at the anchor's mantissa, 6/8, equals its mean error.
+//
+// The convert to 16-bit fractions takes two values at once. With the permute that gathers their low
+// bytes, four codes cost three instructions, where v_cvt_pk_u8_f32 would cost four.
 struct LeanCodes {
-  static constexpr float kGain = 8;
+  static constexpr float kCode = 1.0f / 65535;
+  static constexpr float kGain = 8 * kCode;
 
   // The convert's rounding is not documented, so it is tried.
   DEVICE static float anchor() {
-    float probe = 0.75f;
+    float probe = 0.75f * kCode;
     pin(probe);
-    return uniform(insert_byte(probe, 0, 0) ? kAnchorCode : kAnchorCode + 0.5f);
+    return uniform(pack_fractions(probe, 0) ? kAnchorCode * kCode : (kAnchorCode + 0.5f) * kCode);
   }
 
   DEVICE static u32x4 encode(const f32x16& x) {
     u32x4 codes;
-    UNROLL for (int byte = 0; byte < 4; ++byte) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        codes[i] = insert_byte(x[4 * i + byte], byte, byte ? codes[i] : any_value<u32>());
-      }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      codes[i] = even_bytes(pack_fractions(x[4 * i], x[4 * i + 1]),
+                            pack_fractions(x[4 * i + 2], x[4 * i + 3]));
     }
     return codes;
   }
@@ -60,33 +63,37 @@ struct ExactCodes {
 template <class Codes>
 class Softmax {
  public:
-  DEVICE explicit Softmax(float scale_log2)
-      : scale_(uniform(scale_log2)),
-        gained_scale_(uniform(scale_log2 * Codes::kGain)),
-        anchor_(Codes::anchor()) {}
+  DEVICE Softmax(float scale_log2, float anchor)
+      : scale_(scale_log2), gained_scale_(scale_log2 * Codes::kGain), anchor_(anchor) {}
 
   // The codes of the rows so far, in the units of the latest block. See RowSummer.
   f32x4 sums = {};
 
-  // Turns a block's scores into probabilities, and rescales the outputs if it must.
-  DEVICE void step(Scores& s, Probabilities& p, Outputs& o) {
-    float peak = s[0][0];
-    UNROLL for (int i = 1; i < 16 * kKeySlabs; ++i) peak = maximum(peak, s[i / 16][i % 16]);
+  // Chooses a block's scale, and rescales the outputs if it must.
+  DEVICE void survey(Scores& s, Probabilities& p, Outputs& o) {
+    float peak = floor_;
+    UNROLL for (int i = 0; i < 16 * kKeySlabs; ++i) peak = maximum(peak, s[i / 16][i % 16]);
     peak = across(peak, maximum);
-    float level = fma(peak, scale_, level_offset_);
-    if (__builtin_expect(any_lane(!(level <= kReferenceLevel + kHeadroom)), false)) {
-      level = move_reference(peak, s, o);
-    }
-
-    p.scale = u32(fmax(level, kReferenceLevel - kDepth));
-    const float bias = fma(float(p.scale), -Codes::kGain, code_offset_);
-    UNROLL for (int i = 0; i < 2; ++i) sums[i] = __builtin_ldexpf(sums[i], sums_scale_ - p.scale);
-    sums_scale_ = p.scale;
-    UNROLL for (int panel = 0; panel < kKeyPanels; ++panel) {
-      p.panels[panel] = join(encode(s[2 * panel], bias), encode(s[2 * panel + 1], bias));
-      pin(p.panels[panel]);  // or this work would sink into the matrix phase
-    }
+    const float level = fma(peak, scale_, level_offset_);
+    const bool outgrown = any_lane(!(level <= kReferenceLevel + kHeadroom));
+    const u32 old_scale = sums_scale_;
+    take_level(level);  // while the branch waits for the comparison
+    pin(sums_scale_);
+    pin(bias_);
+    if (__builtin_expect(outgrown, false)) take_level(move_reference(peak, s, o));
+    p.scale = sums_scale_;
+    UNROLL for (int i = 0; i < 2; ++i) sums[i] = __builtin_ldexpf(sums[i], old_scale - p.scale);
     pin(sums);
+  }
+
+  // Then turns a panel of its scores into codes.
+  DEVICE void encode(const Scores& s, int panel, Probabilities& p) {
+    keep_order();
+    align_code();
+    keep_order();
+    p.panels[panel] = join(encode(s[2 * panel]), encode(s[2 * panel + 1]));
+    pin(p.panels[panel]);  // or this work would sink into the matrix phase
+    keep_order();
   }
 
   DEVICE RowTotals totals() const {
@@ -102,8 +109,14 @@ class Softmax {
       4;                               // less is more accurate, and takes the slow path more often
   static constexpr float kDepth = 64;  // lower scales would let `sums` overflow
 
-  DEVICE u32x4 encode(f32x16 x, float bias) const {
-    UNROLL for (int i = 0; i < 16; ++i) x[i] = fma(x[i], gained_scale_, bias);
+  DEVICE void take_level(float level) {
+    sums_scale_ = u32(level);
+    bias_ = fma(__builtin_floorf(level), -Codes::kGain, code_offset_);
+    keep_order();
+  }
+
+  DEVICE u32x4 encode(f32x16 x) const {
+    UNROLL for (int i = 0; i < 16; ++i) x[i] = fma(x[i], gained_scale_, bias_);
     return Codes::encode(x);
   }
 
@@ -112,7 +125,9 @@ class Softmax {
     float reference = maximum(reference_, peak);
     reference = fma(reference, 0, reference);
     const float shrink = exp2((reference_ - reference) * scale_);
-    UNROLL for (f32x16& slab : o) slab *= shrink;
+    if (any_lane(reference_ != kLowestFloat)) {
+      UNROLL for (f32x16& slab : o) slab *= shrink, pin(slab);
+    }
     UNROLL for (int i = 0; i < 2; ++i) sums[i] *= shrink;
     reference_ = reference;
 
@@ -126,7 +141,8 @@ class Softmax {
     const float offset = fma(reference - subtracted, -scale_, kReferenceLevel);
     level_offset_ = huge ? kInfinity : offset;
     code_offset_ = fma(offset, Codes::kGain, anchor_);
-    return fma(peak - subtracted, scale_, offset);
+    floor_ = huge ? -kInfinity : fma(reciprocal(scale_), -kDepth, reference);
+    return fmax(fma(peak - subtracted, scale_, offset), kReferenceLevel - kDepth);
   }
 
   float scale_;
@@ -135,6 +151,8 @@ class Softmax {
   float reference_ = kLowestFloat;
   float level_offset_ = kInfinity;  // infinite to force the slow path
   float code_offset_ = 0;
+  float floor_ = -kInfinity;  // the score at kDepth
+  float bias_;
   u32 sums_scale_ = kUnitScale;
 };
 

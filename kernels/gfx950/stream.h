@@ -6,18 +6,17 @@
 #pragma once
 
 #include "common/paging.h"
+#include "gfx950/plan.h"
 #include "gfx950/queue.h"
 #include "gfx950/ring.h"
 
 namespace wavepair {
 
-constexpr int kStepsAhead = 2;
 constexpr int kSlabPatches = kSlab / kPatchKeys;
 
-// A step takes one block. The stream knows only the next job, so a short one is padded with idle
-// steps.
-DEVICE int steps_of(const Work& work) {
-  return max(work.blocks.end - work.blocks.first, kStepsAhead + 1);
+// The stream knows only the next job, so a short one is padded with idle steps.
+DEVICE int steps_of(const BlockRange& blocks) {
+  return max(blocks.end - blocks.first, kStepsAhead + 1);
 }
 
 // The byte of its key's panel that belongs at the lane's place in a patch.
@@ -28,13 +27,13 @@ DEVICE u32 byte_to_copy(const Lane& lane) {
 class ContiguousSource {
  public:
   struct Cursor {
-    DEVICE Cursor(const Arguments&, const Tensor& tensor, const Work& work, int key)
-        : address(
-              tensor.address(work.tile.sequence, work.tile.kv_head, work.tile.first_key_row + key)),
-          rows_left(work.end_key() - key) {}
+    DEVICE Cursor(const Arguments&, const Tensor& tensor, const Tile& tile, int key, int end)
+        : address(tensor.address(tile.sequence, tile.kv_head, tile.first_key_row + key)),
+          rows_left(end - key) {}
 
     u64 address;
     int rows_left;
+    u32 padding = 0;
   };
 
   DEVICE ContiguousSource(const Arguments&, const Tensor& tensor, const Lane& lane)
@@ -56,9 +55,9 @@ class ContiguousSource {
     rows_.copy16_to_lds<kByte>(offsets_[patch], lds);
   }
 
-  DEVICE void advance(Cursor& cursor) const {
-    cursor.address += u64(kBlockKeys) * row_stride_;
-    cursor.rows_left -= kBlockKeys;
+  DEVICE void advance(Cursor& cursor, u32 keys) const {
+    cursor.address += u64(keys) * row_stride_;
+    cursor.rows_left -= keys;
   }
 
  private:
@@ -71,11 +70,12 @@ class ContiguousSource {
 class PagedSource {
  public:
   struct Cursor {
-    DEVICE Cursor(const Arguments& args, const Tensor& tensor, const Work& work, int key)
-        : sequence(args, tensor, work.tile, work.end_key()), key(key) {}
+    DEVICE Cursor(const Arguments& args, const Tensor& tensor, const Tile& tile, int key, int end)
+        : sequence(args, tensor, tile, end), key(key) {}
 
     PagedSequence sequence;
     int key;
+    u32 padding = 0;
   };
 
   DEVICE PagedSource(const Arguments& args, const Tensor& tensor, const Lane& lane)
@@ -103,7 +103,7 @@ class PagedSource {
     copy16_to_lds<kByte>(addresses_[patch], lds);
   }
 
-  DEVICE void advance(Cursor& cursor) const { cursor.key += kBlockKeys; }
+  DEVICE void advance(Cursor& cursor, u32 keys) const { cursor.key += keys; }
 
  private:
   PagePool pool_;
@@ -118,52 +118,58 @@ class PagedSource {
 template <int kDim, class Source>
 class Stream {
  public:
-  // A step's copies come in parts, each short enough to issue under one matrix instruction.
-  static constexpr int kParts = 8;
+  using Job = InLanes<Plan<typename Source::Cursor>>;
 
-  DEVICE Stream(const Arguments& args, const Work& first, u32 wave)
+  DEVICE Stream(const Arguments& args, u32 wave, Job& first)
       : copies_values_(wave >= kGroupWaves),
         first_key_(wave % kGroupWaves * kSlab),
         ring_(copies_values_ ? Rings<kDim>::values() : Rings<kDim>::keys()),
-        source_(args, tensor(args), Lane()),
-        now_(run_of(args, first)),
+        source_(args, copies_values_ ? args.v : args.k, Lane()),
+        now_(run_of(first)),
         next_(now_) {
     source_.look_ahead(now_.cursor);
   }
 
-  DEVICE void then(const Arguments& args, const Work& work) { next_ = run_of(args, work); }
+  DEVICE void then(Job& next) { next_ = run_of(next); }
 
+  // A step's copies, in parts that are short enough to issue under one matrix instruction each.
   DEVICE void fetch_part(int part) {
     if (part == 0) source_.aim(now_.cursor);
-    if (part == 1) slab_ = ring_.start + ring_.slot(step_++) + ring_.patch(first_key_, 0);
-    if (part == 2 || part == 3) copy_patches(part - 2);
-    if (part == 4) source_.advance(now_.cursor);
+    if (part == 1 || part == 2) copy_patches(part - 1);
+    if (part == 3) {
+      source_.advance(now_.cursor, kBlockKeys);
+      const u32 slot = slot_ + ring_.slot_bytes();
+      slot_ = here(slot == ring_.slots * ring_.slot_bytes() ? 0 : slot);
+    }
     if (part == 5 && __builtin_expect(--now_.steps == 0, false)) now_ = next_;
-    if (part == 6) source_.look_ahead(now_.cursor);
+    if (part == 5) source_.look_ahead(now_.cursor);
   }
 
-  DEVICE void fetch() { UNROLL for (int part = 0; part < kParts; ++part) fetch_part(part); }
+  DEVICE void fetch() { UNROLL for (int part = 0; part <= 5; ++part) fetch_part(part); }
 
-  // Waits for every step but the last one fetched. A barrier then shows them to the other waves.
-  DEVICE void await() const { await_memory<kSlabPatches * kValueChannels / kPanel>(); }
+  // Waits for every step but the last one fetched, and not for kLaterLoads others that came after
+  // them. A barrier then shows those steps to the other waves.
+  template <int kLaterLoads = 0>
+  DEVICE void await() const {
+    await_memory<kSlabPatches * kValueChannels / kPanel + kLaterLoads>();
+  }
 
  private:
   struct Run {
     typename Source::Cursor cursor;
     int steps;
+    u32 padding = 0;
   };
 
-  DEVICE const Tensor& tensor(const Arguments& args) const {
-    return copies_values_ ? args.v : args.k;
-  }
-
-  DEVICE Run run_of(const Arguments& args, const Work& work) const {
-    return {{args, tensor(args), work, work.blocks.first * kBlockKeys + first_key_},
-            steps_of(work)};
+  DEVICE Run run_of(Job& job) const {
+    Run run = {(*job).keys, steps_of((*job).blocks)};
+    if (copies_values_) run.cursor = (*job).values;
+    source_.advance(run.cursor, first_key_);
+    return run;
   }
 
   DEVICE void copy_patches(int patch) const {
-    const u32 lds = slab_ + ring_.patch(kPatchKeys * patch, 0);
+    const u32 lds = ring_.start + ring_.patch(first_key_ + kPatchKeys * patch, 0) + slot_;
     source_.template copy<0>(patch, lds);
     source_.template copy<kPanel>(patch, lds + kPatchBytes);
     if (kDim > 2 * kPanel && !copies_values_) {
@@ -177,8 +183,7 @@ class Stream {
   Source source_;
   Run now_;
   Run next_;
-  u32 step_ = 0;
-  u32 slab_;
+  u32 slot_ = 0;
 };
 
 }  // namespace wavepair

@@ -6,11 +6,11 @@ from wavepair.paths.hip.arguments import Arguments, Divisor, Tensor
 
 
 class Descale(Structure):
-    _fields_ = (("base", c_uint64), ("sequence_stride", c_uint64), ("head_stride", c_uint64))
+    _fields_ = (("base", c_uint64), ("sequence_stride", c_uint32), ("head_stride", c_uint32))
 
 
 class Fp8Arguments(Arguments):
-    _fields_ = (  # type: ignore[assignment]  # ctypes appends them to the base's
+    _fields_ = (  # after the base's
         ("k8", Tensor),
         ("v8", Tensor),
         ("scales", Tensor),
@@ -23,4 +23,5 @@ class Fp8Arguments(Arguments):
         ("rotates", c_uint32),
         ("jobs", c_uint32),
         ("workgroups", c_uint32),
+        ("rounds", c_uint32),
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from wavepair import settings
 from wavepair.call import FP8_DTYPES, Call, Operands
+from wavepair.memory import span_bytes
 from wavepair.paths.hip import packing, schedule
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel
@@ -17,7 +18,8 @@ from wavepair.paths.hip.packing import Launch, describe
 # would need more than this is taken a few sequences at a time.
 MOST_GATHERED_BYTES = 1 << 29
 
-# kernels/gfx950/arguments.h and quantize.h
+# kernels/gfx950/arguments.h, queue.h and quantize.h
+_MOST_ROUNDS = 64
 _FORMATS = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 _QUANTIZE_THREADS = 256
 _MEAN_THREADS = 64
@@ -57,7 +59,10 @@ def _batches(call: Call, operands: Operands) -> Iterator[tuple[Call, Operands]]:
 
 
 def _pack(kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None) -> packing.Packed:
-    descales = operands.q_descale, operands.k_descale, operands.v_descale
+    descales = [
+        x if x is None or span_bytes(x) < 1 << 32 else x.contiguous()  # offsets have 32 bits
+        for x in (operands.q_descale, operands.k_descale, operands.v_descale)
+    ]
     arguments = Fp8Arguments(kv_heads=divisor(call.kv_heads), format=_FORMATS.index(call.dtype))
     arguments.q_descale, arguments.k_descale, arguments.v_descale = (
         Descale() if x is None else Descale(x.data_ptr(), 4 * x.stride(0), 4 * x.stride(1))
@@ -65,7 +70,9 @@ def _pack(kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None) ->
     )
     packed = packing.pack(kernel, call, operands, lse, arguments)
     arguments.jobs = packed.grid.workgroups
-    arguments.workgroups = min(arguments.jobs, schedule.most_workgroups(call))
+    fill = schedule.most_workgroups(call)
+    arguments.workgroups = min(arguments.jobs, fill * -(-arguments.jobs // (fill * _MOST_ROUNDS)))
+    arguments.rounds = -(-arguments.jobs // arguments.workgroups)
     return packed._replace(reads=packed.reads + packing.present(*descales))
 
 

@@ -28,7 +28,7 @@ def why_not(kernel: Kernel, call: Call) -> str | None:
         return "the problem is too large for one launch"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
-    if kernel.fp8 and not 2**-60 <= call.scale <= 2**60:  # it is multiplied by the descales
+    if kernel.fp8 and not 2**-40 <= call.scale <= 2**40:  # it is multiplied by the descales
         return "softmax_scale is too far from 1 for FP8"
     return None
 
