@@ -20,6 +20,7 @@ from modelled.problem import EMPTY, WHOLE, Contender, Job, Problem, Step, inputs
 # Keys beyond those on a causal diagonal. The last two give the loop's cost.
 _PROBE_KEYS = (128, 512, 1024)
 _FP8_PROBE_KEYS = (128, 768, 1792)  # its iterations are longer, and unrolled further
+_QUERY_STEP = 64  # partly filled tiles are rounded up to this
 _MOST_SAMPLED_WORKGROUPS = 16
 
 
@@ -115,11 +116,11 @@ def _attention_launch(
     tile = contender.tile(problem)
     if sum(job.queries * job.blocks * tile.keys for job in jobs) < problem.scores:
         raise ValueError(f"the jobs that {contender.name} lists leave some of the work out")
-    crowd, half = crowd_of(jobs, chip), tile.queries // 2
+    crowd = crowd_of(jobs, chip)
 
     @cache
-    def as_whole(half_full: bool, count: int) -> float:
-        curve = _curve(contender, problem, half if half_full else None)
+    def as_whole(queries: int, count: int) -> float:
+        curve = _curve(contender, problem, queries)
         blocks = [sample.job.blocks for sample in curve]
         cycles = [_cycles(sample, chip, crowd) for sample in curve]
         slope = (cycles[-1] - cycles[-2]) / (blocks[-1] - blocks[-2])
@@ -127,15 +128,15 @@ def _attention_launch(
         return float(np.interp(nearest, blocks, cycles)) + slope * (count - nearest)
 
     @cache
-    def extra(half_full: bool, kind: str) -> float:
+    def extra(queries: int, kind: str) -> float:
         if kind == WHOLE:
             return 0
-        sample = _example(contender, problem, kind, half if half_full else None)
-        return _cycles(sample, chip, crowd) - as_whole(half_full, sample.job.blocks)
+        sample = _example(contender, problem, kind, queries)
+        return _cycles(sample, chip, crowd) - as_whole(queries, sample.job.blocks)
 
     def price(job: Job) -> float:
-        half_full = 0 < job.queries <= half
-        return as_whole(half_full, job.blocks) + extra(half_full, job.kind)
+        queries = math.ceil(job.queries / _QUERY_STEP) * _QUERY_STEP or tile.queries
+        return as_whole(queries, job.blocks) + extra(queries, job.kind)
 
     trace = _trace(_curve(contender, problem)[-1])
     resident = timing.resident_workgroups(trace, chip)
@@ -165,7 +166,7 @@ def _curve(contender: Contender, problem: Problem, queries: int | None = None) -
     return [next(_samples(contender, probe, WHOLE)) for probe in probes]
 
 
-def _example(contender: Contender, problem: Problem, kind: str, queries: int | None) -> Sample:
+def _example(contender: Contender, problem: Problem, kind: str, queries: int) -> Sample:
     """A short job of another kind. Those arise with more CUs than tiles, or with several tiles."""
     small = _small(contender, problem, _PROBE_KEYS[-1], queries)
     rows = contender.tile(problem).queries
