@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 .PHONY: demo test quick lint kernels clean
-.DELETE_ON_ERROR:
+.SILENT: .venv/created .venv/installed .venv-sglang/installed .venv-vllm/installed .cache/hip
 
 demo: kernels
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -37,6 +37,7 @@ install = $(1)/bin/python -m pip install --quiet \
 
 # A ROCm or CUDA torch that PYTHON already has is used as it is.
 .venv/created:
+	echo "Setting up .venv"
 	$(PYTHON) -m venv .venv
 	if $(PYTHON) -c 'import torch' 2>/dev/null; then $(call borrow,.venv,$(torch_site)); \
 	else $(BIN)/python -m pip install --quiet torch==2.13.0; fi
@@ -44,6 +45,7 @@ install = $(1)/bin/python -m pip install --quiet \
 	touch $@
 
 .venv/installed: .venv/created pyproject.toml
+	echo "Installing wavepair and its tools"
 	$(call install,.venv) -e '.[dev]'
 	touch $@
 
@@ -51,6 +53,7 @@ install = $(1)/bin/python -m pip install --quiet \
 .venv-sglang/installed: WHEEL := sglang==1.0.1
 .venv-vllm/installed: WHEEL := vllm==0.35.0
 .venv-%/installed: tests/plugins/requirements/%.txt | .venv/installed
+	echo "Setting up .venv-$*"
 	$(PYTHON) -m venv --clear --without-pip .venv-$*
 	$(call borrow,.venv-$*,$(call site_of,$(BIN)/python))
 	$(call install,.venv-$*) --no-compile --no-warn-conflicts -r $<

@@ -4,11 +4,27 @@ import pytest
 
 from tests.plugins import frameworks
 
+OPTIONS = (
+    "-q",
+    "--tb=short",
+    "-m",
+    "not slow",
+    "-p",
+    "no:cacheprovider",
+    "--disable-plugin-autoload",
+)
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", ["sglang", "vllm"])
-def test_inside(framework):
-    folder = frameworks.HERE / f"inside_{framework}"
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", "--disable-plugin-autoload"
-    log = frameworks.run(framework, "python", "-m", "pytest", *options, folder, aiter=True).log
+@pytest.mark.parametrize(
+    ("framework", "tests"),
+    [
+        ("sglang", "inside_sglang"),
+        ("sglang", "test_diffusers.py"),  # on the older diffusers that SGLang pins
+        ("vllm", "inside_vllm"),
+    ],
+)
+def test_inside(framework, tests):
+    command = "python", "-m", "pytest", *OPTIONS, frameworks.HERE / tests
+    log = frameworks.run(framework, *command, aiter=tests.startswith("inside")).log
     assert " passed" in log and " skipped" not in log, log
