@@ -6,6 +6,7 @@ length can cost a compile. Here the types of the arguments alone make the signat
 
 import tempfile
 from collections.abc import Iterator
+from contextvars import Context
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from triton.compiler import ASTSource, CompiledKernel
 from wavepair import ledger
 from wavepair.memory import ALIGNMENT
 from wavepair.paths.triton.numerics import INTERPRETED, TRITON_DTYPES, interpret
+
+SCRATCH_BYTES = 1 << 17  # for the tensor descriptors of 256 programs, at four each
 
 Strides = tuple[int, ...]
 _Loaded = tuple[Any, Any, Any]  # Triton's launcher, the function's handle and its metadata
@@ -83,17 +86,34 @@ class Kernel:
         self._loaded: dict[int, _Loaded] = {}
         self._modules: list[CompiledKernel] = []  # a dropped one may be unloaded
 
-    def launch(self, device: torch.device, programs: int, *arguments: Any) -> None:
+    def launch(
+        self, device: torch.device, programs: int, *arguments: Any, scratch: Tensor | None = None
+    ) -> None:
+        """A kernel that makes tensor descriptors puts them in `scratch[:SCRATCH_BYTES]`."""
         index = device.index
         if INTERPRETED:
             interpret(self.function, programs, (*arguments, self.variant))
         elif index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self.launch(device, programs, *arguments)
+                self.launch(device, programs, *arguments, scratch=scratch)
         else:
             run, function, metadata = self._loaded.get(index) or self._load(index, arguments)
             stream = torch._C._cuda_getCurrentRawStream(index)
-            run(programs, 1, 1, stream, function, metadata, *_NO_HOOKS, *arguments, self.variant)
+            launch = (
+                programs,
+                1,
+                1,
+                stream,
+                function,
+                metadata,
+                *_NO_HOOKS,
+                *arguments,
+                self.variant,
+            )
+            if scratch is None:
+                run(*launch)
+            else:  # in a context of its own, so that the caller's allocator stays as it is
+                Context().run(_run_with_scratch, run, launch, scratch)
 
     def compile(self, target: GPUTarget, arguments: tuple[Any, ...]) -> CompiledKernel:
         """Needs no GPU; the arguments give only their types."""
@@ -129,6 +149,15 @@ class Kernel:
         return self._loaded[index]
 
 
+def _run_with_scratch(run: Any, launch: tuple[Any, ...], scratch: Tensor) -> None:
+    def allocate(size: int, alignment: int, stream: int) -> int:
+        assert size <= SCRATCH_BYTES
+        return scratch.data_ptr()
+
+    triton.set_allocator(allocate)
+    run(*launch)
+
+
 @cache
 def _spare_cache() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="wavepair-")
@@ -153,9 +182,7 @@ def _type_of(x: Any) -> Any:
         return Table(_type_of(x.base), "i64", "i64", "i64")
     if isinstance(x, Pages):
         return Pages(_type_of(x.base), "i64", "i32", "i32")
-    if isinstance(x, (int, float)):
-        return "i32" if isinstance(x, int) else "fp32"
-    return x.signature()
+    return "i32" if isinstance(x, int) else "fp32"
 
 
 def _divisors(arguments: tuple[Any, ...]) -> Iterator[tuple[tuple[int, int], int]]:

@@ -18,12 +18,13 @@ import triton.language as tl
 from torch import Tensor
 
 from wavepair.call import Call, Operands
-from wavepair.paths.triton.launch import Constants, Kernel, Rows, Strides, rows
+from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides, rows
 from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
 
 BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
+FIRST_BLOCK = tl.constexpr(SCRATCH_BYTES)  # its offset in the buffer of a `BlockQuantizer`
 
 
 class Quantized(NamedTuple):
@@ -52,16 +53,14 @@ def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -
 class BlockQuantizer:
     """Turns batched K and V of head dim 128 into the one E4M3 buffer that the Hopper kernel reads.
 
-    For each sequence, head and block in turn it has K as [key, channel] and V as [channel, key],
-    padded with zeros, V's keys in `operand_order`. Then come the two fp32 descales of each.
+    It begins with that kernel's scratch, which saves an allocation. For each sequence, head and
+    block in turn it then has K as [key, channel] and V as [channel, key], padded with zeros, V's
+    keys in `operand_order`. Last come the two fp32 descales of each block.
     """
 
     def __init__(self, call: Call, k: Strides, v: Strides) -> None:
-        blocks = -(-call.len_k // BLOCK)
-        self.rows = 2 * BLOCK * blocks  # of 128 bytes, for one head
-        self.strides = call.kv_heads * self.rows * 128, 128, self.rows * 128  # as of [B, S, H, D]
-        jobs = call.batch * call.kv_heads * blocks
-        self._bytes = call.batch * self.strides[0] + 8 * jobs
+        jobs = call.batch * call.kv_heads * -(-call.len_k // BLOCK)
+        self._bytes = SCRATCH_BYTES + jobs * (2 * BLOCK * 128 + 8)
         self._k, self._v = (*k[:3], call.len_k), (*v[:3], call.len_k)
         self._counts = call.kv_heads, jobs
         self._programs = min(jobs, 2 * call.chip.compute_units)  # as many as fit at once
@@ -191,6 +190,7 @@ def _quantize_blocks(
     k: Rows, v: Rows, buffer: tl.tensor, heads: int, jobs: int, variant: tl.constexpr
 ) -> None:
     size: tl.constexpr = _BLOCK * _BLOCK
+    buffer += FIRST_BLOCK
     descales = (buffer + jobs.to(tl.int64) * (2 * size)).to(tl.pointer_type(tl.float32))
     index, length = tl.arange(0, _BLOCK), k.tokens
     for job in steps(tl.program_id(0), jobs, tl.num_programs(0)):

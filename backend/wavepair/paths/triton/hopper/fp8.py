@@ -120,13 +120,11 @@ def _multiply(group: Group, slot: gl.tensor, q: gl.tensor, p: gl.tensor) -> gl.t
     v = group.shared.v.index(slot).reshape([DIM, KEYS])
     p = gl.join(p, p)
     p = ptx.unpack(relabel(gl.join(p, p).reshape([ROWS, KEYS]), layouts.operand(DIM, 8)), v.dtype)
-    if group.variant.pingpong:
-        ptx.await_turn(group.half)
+    ptx.await_turn(group.half)
     words = _as_words(_in_flight(_start(q, k, gl.float16)))
     product = _start(p, v, gl.float32)
     row_sums = _start(relabel(p, layouts.operand(8, 8)), group.shared.ones, gl.float32)
-    if group.variant.pingpong:
-        ptx.give_turn(1 - group.half)
+    ptx.give_turn(1 - group.half)
     return words, product, row_sums
 
 

@@ -65,13 +65,13 @@ def _turn(group: Group, ring: gl.tuple, q: gl.tensor, p: gl.tensor, acc: gl.tens
     k, v = shared.k.index(slot).reshape([KEYS, DIM]), shared.v.index(slot).reshape([KEYS, DIM])
     p = ptx.unpack(relabel(gl.join(p, p).reshape([ROWS, KEYS]), layouts.operand(DIM, 16)), v.dtype)
     mbarrier.wait(shared.full.index(slot), phase)
-    if group.variant.pingpong:
-        ptx.await_turn(group.half)
-    scores = warpgroup_mma(q, k.permute((1, 0)), gl.zeros_like(acc), use_acc=False, is_async=True)
+    ptx.await_turn(group.half)
+    blank = gl.zeros_like(acc)
     acc = warpgroup_mma(p, v, acc, is_async=True)
-    if group.variant.pingpong:
-        ptx.give_turn(1 - group.half)
-    scores, acc = warpgroup_mma_wait(0, deps=[scores, acc])
+    ptx.give_turn(1 - group.half)
+    # Last and synchronous: newer Tritons copy the registers of an asynchronous MMA, and Q spills.
+    scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False)
+    acc = warpgroup_mma_wait(0, deps=[acc])
     release(shared.empty.index(slot))
     return scores, acc, next_slot(slot, phase, group.variant.stages)
 

@@ -15,6 +15,7 @@ from wavepair.paths.triton.hopper.layouts import KEYS, ROWS
 class Problem(NamedTuple):
     len_q: Any
     len_k: Any
+    batch: Any
     heads: Any
     group: Any  # query heads for each KV head
     tiles: Any  # in all

@@ -1,4 +1,4 @@
-"""The Hopper kernel's shared memory, and the two warps that fill and drain it through TMA."""
+"""The Hopper kernel's shared memory, and the warps that fill and drain it through TMA."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS
 from wavepair.paths.triton.hopper.schedule import Problem, nth_tile, tile_count
+from wavepair.paths.triton.launch import Rows
 from wavepair.paths.triton.quantize import hadamard_entry
 
 # Triton renamed these after 3.6.
@@ -34,25 +35,44 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def allocate(q: gl.tensor, k: gl.tensor, variant: gl.constexpr) -> Shared:
-    rows = gl.allocate_shared_memory(q.dtype, [2, 1, 1, ROWS, DIM], q.layout)
-    keys = gl.allocate_shared_memory(k.dtype, [variant.stages, 1, 1, KEYS, DIM], k.layout)
-    values = gl.allocate_shared_memory(k.dtype, [variant.stages, 1, 1, KEYS, DIM], k.layout)
+def allocate(variant: gl.constexpr) -> Shared:
+    rows = _blocks(2, ROWS, variant.dtype)
+    keys = _blocks(variant.stages, KEYS, variant.kv_dtype)
+    values = _blocks(variant.stages, KEYS, variant.kv_dtype)
     ones, hadamard = rows, rows
     if variant.fp8:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
         # Given as bits: ptxas 12.8 miscompiles the conversion of one constant into four bytes.
         bits = gl.full([8, KEYS], _FP8_ONE, gl.int8, layout)
-        ones = _constant(bits.to(k.dtype, bitcast=True))
+        ones = _constant(bits.to(variant.kv_dtype, bitcast=True))
         row = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None]
         column = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
-        hadamard = _constant(hadamard_entry(row, column).to(q.dtype))
+        hadamard = _constant(hadamard_entry(row, column).to(variant.dtype))
     full, empty = _barriers(variant.stages, 1), _barriers(variant.stages, 2)
     shared = Shared(
         rows, _barriers(2, 1), _barriers(2, 1), keys, values, full, empty, ones, hadamard
     )
     fence_async_shared()
     return shared
+
+
+@gluon.jit
+def _blocks(
+    count: gl.constexpr, rows: gl.constexpr, dtype: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.NVMMASharedLayout(128, dtype.primitive_bitwidth, rank=4)
+    return gl.allocate_shared_memory(dtype, [count, 1, 1, rows, DIM], layout)
+
+
+@gluon.jit
+def _describe(
+    x: Rows, batch: gl.tensor, heads: gl.tensor, blocks: gl.shared_memory_descriptor
+) -> gl.tensor:
+    """Made here, because Triton's launcher takes microseconds over each descriptor."""
+    return tma.make_tensor_descriptor(
+        x.base, [batch, heads, x.tokens, DIM], [x.batch, x.head, x.token, 1],
+        [1, 1, blocks.shape[3], DIM], blocks.layout,
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -84,9 +104,12 @@ def next_slot(slot: gl.tensor, phase: gl.tensor, stages: gl.constexpr) -> gl.tup
 
 @gluon.jit
 def stream_keys(
-    problem: Problem, shared: Shared, k: gl.tensor, v: gl.tensor, variant: gl.constexpr
+    problem: Problem, shared: Shared, keys: Rows, values: Rows, variant: gl.constexpr
 ) -> None:
     """The first slot gets no V, and the last no K."""
+    kv_heads = problem.heads // problem.group
+    k = _describe(keys, problem.batch, kv_heads, shared.k)
+    v = k if variant.fp8 else _describe(values, problem.batch, kv_heads, shared.v)
     size: gl.constexpr = KEYS * DIM * k.dtype.primitive_bitwidth // 8
     slot, phase = 0, 1
     mbarrier.expect(shared.full.index(0), size)
@@ -103,14 +126,16 @@ def stream_keys(
             mbarrier.expect(shared.full.index(slot), 2 * size, pred=more)
             mbarrier.expect(shared.full.index(slot), size, pred=~more)
             where = [tile.sequence, head, row + KEYS if variant.fp8 else row, 0]
-            _load(k if variant.fp8 else v, where, shared.full.index(slot), shared.v.index(slot))
+            _load(v, where, shared.full.index(slot), shared.v.index(slot))
 
 
 @gluon.jit
 def trade_rows(
-    problem: Problem, shared: Shared, q: gl.tensor, out: gl.tensor, variant: gl.constexpr
+    problem: Problem, shared: Shared, queries: Rows, output: Rows, variant: gl.constexpr
 ) -> None:
     """Before Q of tile n goes into a buffer, the output of tile n - 2 comes out."""
+    q = _describe(queries, problem.batch, problem.heads, shared.rows)
+    out = _describe(output, problem.batch, problem.heads, shared.rows)
     count = tile_count(problem, variant.causal)
     for nth in range(count + 2):
         new = nth_tile(problem, nth, variant.causal)
