@@ -1,0 +1,84 @@
+"""Times one denoising step of Wan2.1 1.3B at 480p and 81 frames, with random weights.
+
+Run from the repository's root: `python -m benchmarks.gpu.wan_step`.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import wavepair
+from benchmarks.gpu.speed import machine
+from wavepair.accuracy import relative_error
+from wavepair.cli import display, timing
+from wavepair.cli.timing import Contender
+from wavepair.plugins.diffusers import enable
+
+
+def transformer() -> Any:
+    """In the types that `from_pretrained(torch_dtype=torch.bfloat16)` gives."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model: Any = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
+    for name, parameter in model.named_parameters():
+        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
+            parameter.data = parameter.data.bfloat16()
+    return model.eval()
+
+
+@contextmanager
+def through_wavepair(model: Any, precision: str, **settings: str) -> Iterator[None]:
+    enable(model, precision)
+    with mock.patch.dict(os.environ, settings):
+        yield
+    model.reset_attention_backend()
+
+
+@torch.no_grad()
+def main() -> None:
+    model = transformer()
+    latents = torch.randn(1, 16, 21, 60, 104, device="cuda").bfloat16()  # 32,760 tokens
+    text = torch.randn(1, 512, 4096, device="cuda").bfloat16()
+    step = partial(model, latents, torch.tensor([512.0], device="cuda"), text)
+    ours = partial(partial, through_wavepair, model)
+    timed = [
+        Contender("PyTorch's default", step),
+        Contender("wavepair", step, ours("native")),
+        Contender("wavepair FP8", step, ours("fp8")),
+    ]
+    untimed = [
+        Contender("wavepair FP8, exact P", step, ours("fp8", WAVEPAIR_FP8_P="exact")),
+        # How far two right answers lie apart.
+        Contender("PyTorch's flash", step, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+    ]
+    with torch.profiler.profile() as profile:
+        stock = step().sample.double()
+    backends = {e.key for e in profile.key_averages() if e.key.startswith("aten::_scaled_dot")}
+    print(f"{machine()}\nPyTorch's default is {', '.join(backends)}")
+
+    times = timing.interleaved(timed, 0.1, torch.cuda.synchronize)
+    rows = []
+    for name, call, context in timed + untimed:
+        before = Counter(wavepair.stats())
+        with context():
+            distance = relative_error(call().sample, stock)
+        cells = ["-"] * 3
+        if time := times.get(name):
+            speed = times[timed[0].name].microseconds / time.microseconds
+            cells = [f"{time.microseconds / 1e3:.1f}", f"{time.spread:.1%}", f"{speed:.3f}x"]
+        rows.append(
+            [name, *cells, f"{distance:.2e}", str(dict(Counter(wavepair.stats()) - before))]
+        )
+    print(display.table(["", "ms", "spread", "speed", "distance", "calls"], rows, range(1, 5)))
+
+
+if __name__ == "__main__":
+    main()
