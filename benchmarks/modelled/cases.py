@@ -94,6 +94,9 @@ def _gfx942_sweep() -> list[Case]:
         for len_q in (16, 128, 256, 512, 2048):
             prefixed = _prefill(*[(len_q, len_k)] * batch, varlen=True)
             problems[f"prefix-{batch}x{len_q}x{len_k}"] = prefixed
+    for batch, tokens in ((1, 1024), (1, 2048), (1, 3072), (2, 768)):
+        dense = _dense("gfx942", batch, 32, tokens, tokens, rounding="rtna")
+        problems[f"non-causal-{batch}x{tokens}"] = dense
     return [Case(name, "sweep", problem, least_ratio=0) for name, problem in problems.items()]
 
 

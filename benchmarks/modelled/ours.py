@@ -12,6 +12,7 @@ import cdnasim
 from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
 from modelled.problem import inputs as make_inputs
 from toolchain import build, compiler
+from wavepair import routing
 from wavepair.call import Call
 from wavepair.devices import Chip
 from wavepair.memory import span_bytes
@@ -27,6 +28,12 @@ def why_not(problem: Problem) -> str | None:
     call, _ = _describe(problem, make_inputs(problem, filled=False))
     kernel = catalog.find(call)
     return kernel if isinstance(kernel, str) else plan.why_not(kernel, call)
+
+
+def default_path(problem: Problem) -> str:
+    """Where the shipped routing table sends this call, if AITER is installed."""
+    call, _ = _describe(problem, make_inputs(problem, filled=False))
+    return next((rule.to for rule in routing.yields("hip", call)), "hip")
 
 
 @cache

@@ -28,6 +28,7 @@ def measure(case: Case, chip: Parameters) -> Row:
         row |= {prefix + name: value for name, value in figures.items()}
     if "skipped" not in row:
         row["ratio"] = _ratio(case, chip) if case.rival else None
+        row["routed_to"] = ours.default_path(case.problem)
         ahead = not case.rival or row["ratio"] >= case.least_ratio
         row["met"] = ahead and row["busy"] >= case.least_busy
     return row | {"target_busy": case.least_busy, "target_ratio": case.least_ratio}

@@ -12,7 +12,7 @@ _LOOP_COLUMNS = (
     *("rival_fixed_cycles", "bytes_per_mfma", "rival_bytes_per_mfma"),
 )
 _CALL_COLUMNS = ("case", "cycles", "rival_cycles", "busy", "ratio", "target", "met")
-_SWEEP_COLUMNS = _CALL_COLUMNS[:-2]
+_SWEEP_COLUMNS = (*_CALL_COLUMNS[:-2], "routed_to")
 _NOTABLE_CHANGE = 0.01
 
 
