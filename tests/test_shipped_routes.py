@@ -5,6 +5,7 @@ import torch
 
 import wavepair
 from tests.support.amd import aiter_stand_in, on_chip
+from tests.support.ragged import starts
 from wavepair.paths.hip import library
 
 
@@ -31,6 +32,7 @@ def explain(batch, heads, len_q, len_k, **options):
         ((8, 32, 256, 8192), {"causal": True}, "aiter"),
         ((1, 16, 8192, 8192), {"causal": True}, "aiter"),
         ((1, 32, 2048, 2048), {}, "aiter"),
+        ((32, 32, 64, 64), {}, "hip"),
         ((1, 32, 8192, 8192), {"window_size": (4096, 0)}, "aiter"),
     ],
     ids=str,
@@ -38,6 +40,27 @@ def explain(batch, heads, len_q, len_k, **options):
 def test_our_kernel_serves_where_the_model_has_it_ahead(shape, options, path):
     with aiter_stand_in():
         assert explain(*shape, **options).path == path
+
+
+@pytest.mark.parametrize(
+    ("lengths", "paged", "path"),
+    [
+        ([256] * 8, False, "aiter"),
+        ([256] * 8, True, "hip"),
+        ([4096], True, "hip"),
+        ([1024, 9, 9, 9], False, "hip"),
+    ],
+    ids=str,
+)
+def test_packed_calls_yield_only_where_the_model_covers_them(lengths, paged, path):
+    q = torch.empty(sum(lengths), 32, 128, dtype=torch.bfloat16)
+    k = q.unflatten(0, (-1, 16)) if paged else q
+    options = {f"cu_seqlens_{x}": starts(lengths) for x in "qk"}
+    options |= {f"max_seqlen_{x}": max(lengths) for x in "qk"}
+    if paged:
+        options["block_table"] = torch.zeros(len(lengths), max(lengths) // 16, dtype=torch.int32)
+    with aiter_stand_in():
+        assert wavepair.explain(q, k, k, causal=True, **options).path == path
 
 
 def test_without_aiter_nothing_yields():
