@@ -62,3 +62,9 @@ def test_modes_and_the_profiler_still_see_the_operator(repeated):
     with torch.profiler.profile() as profile:
         wavepair.flash_attn_func(*repeated, causal=True)
     assert "wavepair::attention" in {event.name for event in profile.events()}
+
+
+def test_meta_tensors_never_reach_a_path(served_by):
+    q, k, v = (x.to("meta") for x in normal_inputs(8, 12))
+    with served_by():
+        assert [wavepair.flash_attn_func(q, k, v).shape for _ in range(2)] == [q.shape] * 2

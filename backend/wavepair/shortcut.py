@@ -44,6 +44,8 @@ def recall(key: Hashable) -> Call | None:
 
 
 def remember(key: Hashable, request: Request) -> None:
+    if request.q.is_meta:  # the operator answers these with shapes alone
+        return
     if len(_calls) >= _CAPACITY:
         _calls.clear()
     _calls[key] = request.describe()
