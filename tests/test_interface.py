@@ -41,6 +41,7 @@ def ids(change):
         ({"softcap": -1.0}, "softcap must be"),
         ({"softmax_scale": math.nan}, "softmax_scale must be"),
         ({"softmax_scale": ONE}, "softmax_scale must be"),
+        ({"softmax_scale": True}, "softmax_scale must be"),
         ({"causal": "false"}, "causal must be"),
         ({"window_size": 4}, "window_size must be"),
         ({"window_size": (-2, 0)}, "window_size must be"),
@@ -80,6 +81,7 @@ def test_a_bad_batched_call_is_refused(served_by, change, message):
         ({"cu_seqlens_k": starts([10])}, r"cu_seqlens_k has shape \(2,\)"),
         ({"max_seqlen_q": torch.tensor(4)}, "max_seqlen_q must be an int"),
         ({"max_seqlen_k": -1}, "max_seqlen_k must be an int"),
+        ({"max_seqlen_k": 2**31 - 1}, "max_seqlen_k has 2147483647 tokens"),
         ({"layout": "bhsd"}, "layout must be one of"),
         ({"block_table": torch.zeros(2, 1).int()}, "k must have 4 dimensions"),
         ({"k": K, "v": V, "block_table": torch.zeros(3, 1).int()}, "block_table has shape"),
@@ -150,3 +152,8 @@ def test_autocast_changes_neither_types_nor_values():
         torch.testing.assert_close(
             out, wavepair.flash_attn_func(*inputs, **options), rtol=0, atol=0
         )
+
+
+def test_explain_does_not_drop_a_lone_cu_seqlens_k():
+    with pytest.raises(TypeError, match="cu_seqlens_q must be a tensor"):
+        wavepair.explain(Q[0], K[0], V[0], cu_seqlens_k=starts([10]))

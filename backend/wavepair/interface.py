@@ -94,7 +94,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Expla
     out = options.pop("out", None)
     _refuse_probabilities(options.pop("return_attn_probs", False))
     request = Request(q, k, v, **options)
-    varlen = any(options.get(name) is not None for name in ("cu_seqlens_q", "block_table"))
+    packing = request.cu_seqlens_q, request.cu_seqlens_k, request.block_table
+    varlen = any(x is not None for x in packing)
     validation.check(request, out, varlen=varlen)
     return dispatcher.explain(request.describe(), settings.forced_path())
 

@@ -43,7 +43,9 @@ def _check_options(request: Request, varlen: bool) -> None:
         raise ValueError(f"dropout_p must be a number in [0, 1), not {dropout_p!r}")
     if not (isinstance(softcap, _REAL) and 0 <= softcap < math.inf):
         raise ValueError(f"softcap must be a finite number, 0 or more, not {softcap!r}")
-    if scale is not None and not (isinstance(scale, _REAL) and -math.inf < scale < math.inf):
+    # FlashAttention-3's order, (q, k, v, softmax_scale, causal), would put a bool here.
+    is_number = isinstance(scale, _REAL) and not isinstance(scale, bool)
+    if scale is not None and not (is_number and -math.inf < scale < math.inf):
         raise ValueError(f"softmax_scale must be a finite number or None, not {scale!r}")
     if not isinstance(request.causal, int):
         raise ValueError(f"causal must be a bool, not {request.causal!r}")
@@ -61,8 +63,10 @@ def _check_sizes(request: Request) -> None:
     q, k = request.q.shape, request.k.shape
     axis = 2 if request.layout == "bhsd" else -3
     for name, tokens in (
-        ("q", max(q[axis], request.max_seqlen_q)),
-        ("k", max(k[axis], request.max_seqlen_k)),
+        ("q", q[axis]),
+        ("k", k[axis]),
+        ("max_seqlen_q", request.max_seqlen_q),
+        ("max_seqlen_k", request.max_seqlen_k),
     ):
         if tokens >= TOKEN_LIMIT:
             raise ValueError(f"{name} has {tokens} tokens; the limit is {TOKEN_LIMIT - 1}")
