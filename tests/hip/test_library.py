@@ -131,6 +131,18 @@ def test_without_a_hip_library_the_path_declines():
     assert "libamdhip64" in library.why_not()
 
 
+def test_of_two_loaded_copies_torchs_own_is_used_even_through_a_link(tmp_path, monkeypatch):
+    own = tmp_path / "lib/torch/lib/libamdhip64.so"
+    own.parent.mkdir(parents=True)
+    (tmp_path / "lib64").symlink_to("lib")
+    files = b"/opt/rocm/lib/libamdhip64.so.6", bytes(own), b"/data/not-utf-8-\xe9"
+    (tmp_path / "maps").write_bytes(b"".join(b"0-1 r-xp 0 08:01 7  %s\n" % x for x in files))
+    monkeypatch.setattr(library, "_MAPS", tmp_path / "maps")
+    monkeypatch.setattr(library, "Library", Path)
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "lib64/torch/__init__.py"))
+    assert library._loaded_by_torch.__wrapped__() == own
+
+
 @pytest.mark.skipif(not REAL_LIBRARY.exists(), reason="`make test` fetches it, with micromamba")
 @pytest.mark.skipif(Path("/dev/kfd").exists(), reason="this machine has an AMD GPU")
 def test_the_real_library_is_found_once_loaded_and_reports_no_device():

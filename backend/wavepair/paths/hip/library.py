@@ -1,6 +1,7 @@
 """Runs a launch on an AMD GPU, through the HIP library that torch has already loaded."""
 
 import ctypes
+import os
 import threading
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
@@ -24,6 +25,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     ),
 }
 _CAPTURE_MODE_RELAXED = 2
+_MAPS = Path("/proc/self/maps")
 
 
 class HipError(RuntimeError):
@@ -90,8 +92,8 @@ def launch(launch: Launch) -> None:
 @cache
 def _loaded_by_torch() -> Library | None:
     """A second copy of the runtime would know nothing of torch's streams."""
-    maps = Path("/proc/self/maps")
-    lines = maps.read_text().splitlines() if maps.exists() else []
+    lines = os.fsdecode(_MAPS.read_bytes()).splitlines() if _MAPS.exists() else []
     paths = {line.split(maxsplit=5)[5] for line in lines if "/libamdhip64.so" in line}
-    bundled = [path for path in paths if path.startswith(str(Path(torch.__file__).parent))]
+    torch_folder = Path(torch.__file__).parent.resolve()  # as the paths of mapped files are
+    bundled = [path for path in paths if Path(path).is_relative_to(torch_folder)]
     return Library(min(bundled or paths)) if paths else None
