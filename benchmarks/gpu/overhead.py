@@ -14,14 +14,16 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import wavepair
-from benchmarks.gpu.speed import machine
+
+from .speed import machine
 
 CALLS = 200  # too few to fill the launch queue, so the host never waits for the GPU
 ROUNDS = 25
 
 
-def inputs(tokens: int) -> list[torch.Tensor]:
-    return [torch.randn(1, tokens, 12, 128, dtype=torch.bfloat16, device="cuda") for _ in "qkv"]
+def inputs(tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    q, k, v = torch.randn(3, 1, tokens, 12, 128, dtype=torch.bfloat16, device="cuda")
+    return q, k, v
 
 
 def host_microseconds(call: Callable[[], Any]) -> float:
@@ -58,7 +60,7 @@ def main() -> None:
             wavepair.flash_attn_varlen_func, q[0], k[0], v[0], starts, starts, 156, 156
         ),
         "PyTorch's SDPA": partial(
-            scaled_dot_product_attention, *(x.transpose(1, 2) for x in (q, k, v))
+            scaled_dot_product_attention, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         ),
     }
     for name, call in calls.items():

@@ -18,7 +18,7 @@ import wavepair
 from examples import activations
 from wavepair import devices, samples
 from wavepair.call import Call, Operands
-from wavepair.cli import bench, display, peers, timing, workloads
+from wavepair.cli import bench, display, peers, plot, timing, workloads
 from wavepair.cli.timing import Contender
 
 SHAPES = (
@@ -40,7 +40,8 @@ def main() -> None:
         "--inputs", nargs="+", choices=["normal", "real"], default=["normal", "real"]
     )
     parser.add_argument("--seconds", type=float, default=1.2, help="for each contender and shape")
-    parser.add_argument("--json", type=Path, help="for `benchmarks.gpu.plot`")
+    parser.add_argument("--json", type=Path, help="a file for all the figures")
+    parser.add_argument("--plot", type=Path, help="a picture of those on the first kind of input")
     options = parser.parse_args()
 
     report: dict[str, Any] = {"machine": machine(), "inputs": {}}
@@ -60,6 +61,8 @@ def main() -> None:
         print(render(results), flush=True)
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
+    if options.plot:
+        draw(report["machine"], report["inputs"][options.inputs[0]], options.plot)
 
 
 def machine() -> str:
@@ -74,7 +77,7 @@ def real_operands(call: Call, layers: dict[int, activations.Activations]) -> Ope
 
     Padding its 64 channels with zeros instead would save power, and so flatter every kernel.
     """
-    captured = list(layers.values())
+    captured = [layer[:3] for layer in layers.values()]
     q, k, v = (torch.cat([layer[at][0] for layer in captured], dim=1).to(DEVICE) for at in range(3))
     own_group, group = q.shape[1] // k.shape[1], call.heads // call.kv_heads
     parts = call.head_dim // q.shape[2]
@@ -130,6 +133,15 @@ def render(results: dict[str, dict[str, dict[str, Any]]]) -> str:
     means = (statistics.geometric_mean(row[n]["speed"] for row in results.values()) for n in names)
     rows.append(["geometric mean", *(f"     {mean:.2f}x" for mean in means)])
     return display.table(["", *names], rows)
+
+
+def draw(title: str, results: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
+    shapes = [
+        {"name": shape, "results": [{"name": name, **figures} for name, figures in row.items()]}
+        for shape, row in results.items()
+    ]
+    summary = {"name": title, "compute_units": 0, "simulated": False}  # the title as it is
+    plot.save({"machine": summary, "workloads": shapes}, path)
 
 
 if __name__ == "__main__":

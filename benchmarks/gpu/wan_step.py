@@ -16,11 +16,12 @@ from diffusers import WanTransformer3DModel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wavepair
-from benchmarks.gpu.speed import machine
 from wavepair.accuracy import relative_error
 from wavepair.cli import display, timing
 from wavepair.cli.timing import Contender
 from wavepair.plugins.diffusers import enable
+
+from .speed import machine
 
 
 def transformer() -> Any:

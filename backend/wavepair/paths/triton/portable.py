@@ -39,7 +39,7 @@ class _Variant(Constants):
 def run(call: Call, operands: Operands, out: Tensor) -> Result:
     tensors = list(operands[:3])
     descales = [
-        None if x is None else Table(x, *x.stride(), 0)
+        None if x is None else Table(x, x.stride(0), x.stride(1), 0)
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
     kernel, matrix_dtype, tile_rows = _plan(call)

@@ -36,7 +36,7 @@ def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -
     """Q, K and V; or Q alone and not rotated, for keys that are FP8 already. Nothing is paged."""
     sizes = (call.len_q, call.heads), (call.len_k, call.kv_heads), (call.len_k, call.kv_heads)
     results, arguments = [], list[Any]()
-    for x, (length, heads) in zip(operands[: 1 if only_q else 3], sizes, strict=False):
+    for x, (length, heads) in zip([operands.q] if only_q else operands[:3], sizes, strict=False):
         data = x.new_empty(x.shape, dtype=dtype)
         descale = x.new_empty((call.batch, heads, -(-length // BLOCK)), dtype=torch.float32)
         results.append(Quantized(data, descale))
@@ -187,7 +187,7 @@ def _quantize_in_shape(
 
 @triton.jit
 def _quantize_blocks(
-    k: Rows, v: Rows, buffer: tl.tensor, heads: int, jobs: int, variant: tl.constexpr
+    k: Rows, v: Rows, buffer: tl.tensor, heads: tl.tensor, jobs: tl.tensor, variant: tl.constexpr
 ) -> None:
     size: tl.constexpr = _BLOCK * _BLOCK
     buffer += FIRST_BLOCK

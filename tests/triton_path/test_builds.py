@@ -1,0 +1,43 @@
+"""The kernels compile for real GPUs, and AMD builds run in the simulator."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+SHARED_BYTES = {"gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
+FP8_MATRIX = {"gfx942": "_fp8_fp8", "gfx950": "_f8f6f4", "sm_90": "QGMMA"}
+
+
+def in_a_compiling_process(module, *arguments):
+    command = [sys.executable, "-m", f"tests.triton_path.{module}", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_variant_compiles_and_fits(arch):
+    report = in_a_compiling_process("builds", arch)
+    assert len(report) == 8
+    for call, kernels in report.items():
+        attention = kernels[-1]
+        assert all(kernel["shared"] <= SHARED_BYTES[arch] for kernel in kernels), call
+        assert attention["matrix"], call
+        in_fp8 = any(FP8_MATRIX[arch] in opcode for opcode in attention["matrix"])
+        assert in_fp8 == (call in ("FP8", "FP8, varlen")), call
+        assert attention["spilled"] <= (256 if arch == "sm_90" else 0), call
+    if arch == "sm_90":
+        for call in ("causal", "FP8"):
+            assert report[call][-1]["name"] == "attend", "not the Hopper kernel"
+            assert report[call][-1]["waits per MMA"] < 0.3, "ptxas serialised the MMAs"
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_an_amd_build_is_right_in_the_simulator(arch):
+    errors = in_a_compiling_process("simulated", arch)
+    assert errors["output"] < 3e-3
+    assert errors["lse"] < 1e-6

@@ -1,0 +1,112 @@
+"""What the path declines, what it leaves to SDPA, and when Hopper falls back."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import wavepair
+from tests.support.reference import attention, normal_inputs, relative_error
+from tests.triton_path import offline
+from wavepair import dispatcher
+from wavepair.devices import Chip
+from wavepair.paths import triton as path
+from wavepair.paths.triton import kernels, launch
+from wavepair.request import Request
+
+
+def choice(arch, len_q=4096, len_k=4096, dim=128, dtype=torch.bfloat16, **options):
+    q, k = (torch.empty(1, n, 8, dim, dtype=dtype, device="meta") for n in (len_q, len_k))
+    call = Request(q, k, k, **options).describe()._replace(chip=Chip(arch, 132))
+    return dispatcher.explain(call, None)
+
+
+@pytest.mark.parametrize(
+    ("arch", "options", "reason"),
+    [
+        ("cpu", {}, "needs a GPU"),
+        ("sm_75", {}, "older than sm_80"),
+        ("gfx906", {}, "no matrix instructions"),
+        ("sm_90", {"dim": 384}, "up to 256"),
+        ("sm_90", {"dim": 72}, "multiples of 16"),
+        ("sm_90", {"dtype": torch.float32}, "torch.float32"),
+        ("sm_90", {"dropout_p": 0.1}, "dropout_p"),
+        ("sm_90", {"dim": 64}, "torch is faster"),
+        ("sm_80", {}, "torch is faster"),
+        ("sm_90", {"len_q": 1}, "torch is faster"),
+        ("sm_90", {"len_k": 77}, "torch is faster"),
+        ("sm_90", {"len_q": 256, "len_k": 256, "causal": True}, "torch is faster"),
+    ],
+)
+def test_what_goes_to_torch(arch, options, reason):
+    chosen = choice(arch, **options)
+    assert chosen.path == "torch"
+    assert reason in chosen.declined["triton"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        ("sm_90", {}),
+        ("sm_90", {"len_k": 512}),
+        ("sm_90", {"len_q": 1, "return_lse": True}),
+        ("sm_90", {"len_q": 1, "causal": True}),  # SDPA would align the mask top-left
+        ("sm_90", {"dim": 64, "precision": "fp8"}),
+        ("sm_80", {"softcap": 30.0}),
+        ("gfx90a", {}),
+    ],
+)
+def test_what_stays(arch, options):
+    assert choice(arch, **options).path == "triton"
+
+
+def test_a_chip_without_fp8_computes_in_16_bits():
+    chosen = choice("gfx90a", precision="fp8")
+    assert (chosen.path, chosen.precision) == ("triton", "native")
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(16, 48), (80, 80), (112, 240)])
+def test_head_dims_that_are_no_power_of_two(interpreted, dim, dim_v):
+    q, k, _ = normal_inputs(20, 140, dim=dim)
+    v = normal_inputs(20, 140, dim=dim_v)[2]
+    assert relative_error(interpreted.attend(q, k, v), attention(q, k, v)[0]) < 3e-3
+
+
+@pytest.mark.parametrize("fault", ["import", "compile"])
+def test_the_portable_kernel_stands_in_for_hopper(monkeypatch, caplog, fault):
+    def refuse(*arguments):
+        raise launch.CompileError("no such builtin")
+
+    broken = None if fault == "import" else SimpleNamespace(Plan=lambda *arguments: refuse)
+    monkeypatch.delattr(path, "hopper", raising=False)
+    monkeypatch.setitem(sys.modules, f"{path.__name__}.hopper", broken)
+    monkeypatch.setattr(kernels, "INTERPRETED", False)
+    monkeypatch.setattr(kernels, "_hopper_failed", False)
+    kernels._plan.cache_clear()
+    _, ((kernel, _, _),) = offline.launches("sm_90", *normal_inputs(9, 9))
+    kernels._plan.cache_clear()
+    assert kernel.function.__name__ == "_attend"
+    assert "using the portable Triton kernel" in caplog.text
+
+
+def test_a_paged_16_bit_cache_is_not_quantized(interpreted):
+    q, k, v = normal_inputs(4, 16)
+    lengths = {"cu_seqlens_q": torch.tensor([0, 4]).int(), "max_seqlen_q": 4}
+    lengths |= {"cu_seqlens_k": torch.tensor([0, 16]).int(), "max_seqlen_k": 16}
+    table = torch.zeros(1, 1).int()
+    declined = wavepair.explain(q[0], k, v, **lengths, block_table=table, precision="fp8").declined
+    assert "paged cache" in declined["triton"]
+
+
+@pytest.mark.slow
+def test_wavepair_works_without_triton():
+    program = (
+        "import os, sys; sys.modules['triton'] = None; os.environ['TRITON_INTERPRET'] = '1'; "
+        "import torch, wavepair; x = torch.ones(1, 4, 1, 128).half(); "
+        "print(wavepair.explain(x, x, x), wavepair.flash_attn_func(x, x, x).mean().item())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "not triton: Triton cannot be imported" in printed
+    assert printed.endswith(" 1.0\n")
