@@ -48,6 +48,16 @@ def test_varlen_into_out_compiles(served_by):
     assert torch.equal(*outs)
 
 
+def test_a_model_compiles_with_grad_on_and_only_its_backward_pass_fails(served_by):
+    q, k, _ = normal_inputs(20, 30)
+    k.requires_grad_()
+    with served_by(hip=2):
+        out = compiled(wavepair.flash_attn_func)(q, k, k)
+        assert torch.equal(out, wavepair.flash_attn_func(q, k, k))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("options", [{}, {"layout": "bhsd", "return_lse": True}], ids=str)
 def test_opcheck(options):
     q, k, v = normal_inputs(3, 3, heads=3)

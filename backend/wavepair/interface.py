@@ -1,7 +1,7 @@
 """The public functions. They follow flash-attn's conventions; docs/api.md is the reference."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -110,7 +110,8 @@ def _attend(request: Request, out: Tensor | None, return_attn_probs: bool, varle
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         with torch.no_grad():
             results = _launch(request, out, known)
-        results = [_ForwardOnly.apply(x, q, k, v) for x in results]
+        inputs = [x.view_as(x) for x in (q, k, v)]  # `torch.compile` refuses one tensor twice
+        results = [_ForwardOnly.apply(x, *inputs) for x in results]
     else:
         results = _launch(request, out, known)
     if known is None and key is not None:
@@ -134,11 +135,10 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.shapes = [x.shape for x in inputs]
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "wavepair has no backward pass, but q, k or v requires grad; "
-            "run under torch.no_grad(), or train with another backend"
-        )
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = ops.refuse_backward(gradient)
+        return None, *(refusal.expand(shape) for shape in ctx.shapes)

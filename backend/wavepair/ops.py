@@ -4,7 +4,7 @@ Dispatch happens inside them, at run time, so a compiled graph routes and counts
 """
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -75,14 +75,26 @@ def _attention_into_shapes(out: Tensor, *arguments: Any) -> Tensor:
     return empty_lse(request.token_major(request.q)) if request.return_lse else out.new_empty(0)
 
 
+def _refuse_backward(gradient: Tensor) -> NoReturn:
+    """An operator, since `torch.compile` traces the backward pass even if it will never run."""
+    raise RuntimeError(
+        "wavepair has no backward pass, but q, k or v requires grad; "
+        "run under torch.no_grad(), or train with another backend"
+    )
+
+
 # The low-level registration has less host overhead than `torch.library.custom_op`.
 _library = torch.library.Library("wavepair", "DEF")
 _library.define(f"attention({_REQUEST_SCHEMA}) -> Tensor[]")
 _library.define(f"attention_into(Tensor(a!) out, {_REQUEST_SCHEMA}) -> Tensor")
+_library.define("refuse_backward(Tensor gradient) -> Tensor")
 _library.impl("attention", _attention, "CompositeExplicitAutograd")
 _library.impl("attention_into", _attention_into, "CompositeExplicitAutograd")
+_library.impl("refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("wavepair::attention", _attention_shapes, lib=_library)
 torch.library.register_fake("wavepair::attention_into", _attention_into_shapes, lib=_library)
+torch.library.register_fake("wavepair::refuse_backward", lambda x: x.new_empty(()), lib=_library)
 
 attention = torch.ops.wavepair.attention.default  # -> [out] or [out, lse]
 attention_into = torch.ops.wavepair.attention_into.default  # -> lse, empty unless asked for
+refuse_backward = torch.ops.wavepair.refuse_backward.default
