@@ -15,6 +15,8 @@ _workers: dict[int, str] = {}  # by process id, since a forked worker inherits t
 # Servers often kill their workers outright, so the counts are also logged on the way.
 _MILESTONES = {10**power for power in range(2, 13)}
 
+os.register_at_fork(after_in_child=_calls.clear)  # each worker counts its own calls
+
 
 def stats() -> dict[str, int]:
     """Calls served by each path in this process, such as `{"hip": 120, "aiter": 3}`."""

@@ -22,6 +22,7 @@ def work(calls):
         wavepair.flash_attn_func(*torch.ones(3, 1, 1, 1, 8))
 
 if __name__ == "__main__":
+    wavepair.flash_attn_func(*torch.ones(3, 1, 1, 1, 8))
     for method, calls in (("spawn", 3), ("fork", 101)):
         worker = multiprocessing.get_context(method).Process(target=work, args=(calls,))
         worker.start()
