@@ -8,7 +8,14 @@ from torch import Tensor
 from wavepair.devices import Chip
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+ROUNDINGS = ("rtne", "rtna", "rtz")
+PRECISIONS = ("native", "fp8")
 TOKEN_LIMIT = 1 << 30  # every length is below it, so kernels may add two in signed 32 bits
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As the tables and reports spell it, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def output_dtype(input_dtype: torch.dtype) -> torch.dtype:

@@ -16,7 +16,12 @@ def is_aligned(x: Tensor) -> bool:
 
 
 def aligned(x: Tensor) -> Tensor:
-    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if is_aligned(x) else fresh_copy(x)
+
+
+def fresh_copy(x: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also moves a dense tensor that begins at an odd address."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def span_bytes(x: Tensor) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wavepair import config, tuning
-from wavepair.call import Call
+from wavepair.call import Call, dtype_name
 from wavepair.paths.torch import sdpa_serves
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "not": operator.ne}
@@ -47,7 +47,7 @@ def _fact(call: Call, name: str) -> Any:
     if name == "sdpa":
         return sdpa_serves(call)
     value = getattr(call.chip if hasattr(call.chip, name) else call, name)
-    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return dtype_name(value) if isinstance(value, torch.dtype) else value
 
 
 def _meets(value: Any, wanted: Any) -> bool:

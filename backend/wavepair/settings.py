@@ -1,4 +1,4 @@
-"""The environment variables that steer wavepair. None is remembered, so each can change."""
+"""The environment variables that steer wavepair. Each function reads its own afresh."""
 
 import os
 import re
@@ -28,9 +28,9 @@ def check() -> None:
         ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
         if ours and name not in _NAMES:
             raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
-    for read in (forced_path, simulated_arch, self_check_is_on, lean_p):
+    fp8_settings = lean_p, rotates_fp8, removes_mean_key
+    for read in (forced_path, simulated_arch, self_check_is_on, *fp8_settings):
         read()
-    lean_p(), rotates_fp8(), removes_mean_key()
 
 
 def given() -> dict[str, str]:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from wavepair import ledger, settings, tuning_file
-from wavepair.call import Call
+from wavepair.call import Call, dtype_name
 from wavepair.devices import Chip
 from wavepair.tuning_file import Gpu, Route
 
@@ -32,7 +32,7 @@ def order(call: Call) -> list[str]:
 
 def route_of(call: Call) -> Route | None:
     """An unmeasured route for exactly this call, if the file's format can describe it."""
-    dtype = str(call.dtype).removeprefix("torch.")
+    dtype = dtype_name(call.dtype)
     if (
         call.lacks("causal", "grouped KV heads", "varlen", "block_table", "precision='fp8'")
         or dtype not in tuning_file.CHOICES["dtype"]

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wavepair import config, spelling
+from wavepair.call import PRECISIONS, ROUNDINGS
 
 FORMAT = 1
 CHOICES = {
     "packing": ("dense", "varlen", "paged"),
     "dtype": ("bfloat16", "float16"),
-    "precision": ("native", "fp8"),
-    "rounding": ("rtne", "rtna", "rtz"),
+    "precision": PRECISIONS,
+    "rounding": ROUNDINGS,
 }
 _HEADER = """\
 # Written by `wavepair tune`, and safe to edit. A call follows the nearest route of its kind: the

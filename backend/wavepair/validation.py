@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, output_dtype
+from wavepair.call import FP8_DTYPES, PRECISIONS, ROUNDINGS, TOKEN_LIMIT, output_dtype
 from wavepair.request import Request
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, *FP8_DTYPES)
-_INTEGRAL = (int, Integral, torch.SymInt)
+_INTEGRAL: tuple[type, ...] = (int, Integral, torch.SymInt)
 _REAL = (float, int, Real, torch.SymFloat)
 _ROW_LIMIT = 1 << 31  # keeps tile numbers and grids within 32 bits
 
@@ -36,8 +36,8 @@ def check(request: Request, out: Tensor | None, *, varlen: bool) -> None:
 
 def _check_options(request: Request, varlen: bool) -> None:
     _check_choice("layout", request.layout, ("bshd",) if varlen else ("bshd", "bhsd"))
-    _check_choice("precision", request.precision, ("native", "fp8"))
-    _check_choice("rounding", request.rounding, ("rtne", "rtna", "rtz"))
+    _check_choice("precision", request.precision, PRECISIONS)
+    _check_choice("rounding", request.rounding, ROUNDINGS)
     dropout_p, softcap, scale = request.dropout_p, request.softcap, request.softmax_scale
     if not (isinstance(dropout_p, _REAL) and 0 <= dropout_p < 1):
         raise ValueError(f"dropout_p must be a number in [0, 1), not {dropout_p!r}")
@@ -108,9 +108,9 @@ def _check_varlen_shapes(request: Request) -> int:
     if starts_q.dim() != 1 or starts_q.shape[0] == 0:
         raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(starts_q.shape)}")
     _check_shape("cu_seqlens_k", starts_k, tuple(starts_q.shape))
-    for name, x in (("max_seqlen_q", request.max_seqlen_q), ("max_seqlen_k", request.max_seqlen_k)):
-        if not _is_int(x, 0):
-            raise ValueError(f"{name} must be an int that is not negative, not {x!r}")
+    for name, n in (("max_seqlen_q", request.max_seqlen_q), ("max_seqlen_k", request.max_seqlen_k)):
+        if not _is_int(n, 0):
+            raise ValueError(f"{name} must be an int that is not negative, not {n!r}")
     batch = starts_q.shape[0] - 1
     if table is not None:
         _check_tensor("block_table", table, q, torch.int32)

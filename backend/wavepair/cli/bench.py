@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wavepair import accuracy, dispatcher, paths, routing, samples, self_check, settings
-from wavepair.call import Call, Operands
+from wavepair.call import Call, Operands, dtype_name
 from wavepair.cli import display, machine, ours, peers, plot, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
@@ -78,7 +78,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
     return {
         "name": workload.name,
         "shape": {key: getattr(call, key) for key in shape},
-        "dtype": str(call.dtype).removeprefix("torch."),
+        "dtype": dtype_name(call.dtype),
         "rounding": call.rounding,
         "results": sorted(rows, key=lambda row: row["precision"] == "fp8"),
         "skipped": skipped,

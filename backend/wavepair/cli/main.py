@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from wavepair import settings, tuning_file
+from wavepair import settings
+from wavepair.call import ROUNDINGS
 from wavepair.cli import bench, doctor, machine, tune, workloads
 from wavepair.cli.worker import ChildError
 
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         parsers[name].add_argument(
             "--rounding",
             type=str.lower,
-            choices=tuning_file.CHOICES["rounding"],
+            choices=ROUNDINGS,
             default="rtne",
             help="from fp32 to bf16, on gfx942 (default: %(default)s)",
         )

@@ -9,13 +9,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from wavepair import tuning_file
 from wavepair.call import Call, Operands
 from wavepair.cli.timing import Contender
 from wavepair.paths import aiter
 
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-_AITER_ROUNDING = tuning_file.CHOICES["rounding"]  # in the order of `how_v3_bf16_cvt`
 
 
 class Peer(NamedTuple):
@@ -63,7 +61,7 @@ def _sdpa(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _aiter_v3(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    conversion = _AITER_ROUNDING.index(call.rounding)
+    conversion = aiter.BF16_CONVERSION[call.rounding]
     return import_module("aiter.ops.mha").flash_attn_func(
         q, k, v, softmax_scale=call.scale, causal=call.causal, how_v3_bf16_cvt=conversion
     )

@@ -20,9 +20,8 @@ from wavepair import memory
 from wavepair.call import FP8_DTYPES, Call, Operands, Result
 
 _FP8_DTYPE = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
-_BF16_CONVERSION = {"rtne": 0, "rtna": 1, "rtz": 2}
+BF16_CONVERSION = {"rtne": 0, "rtna": 1, "rtz": 2}  # the values of `how_v3_bf16_cvt`
 _OFFSET_LIMIT_BYTES = 1 << 32
-_LOAD_BYTES = 16
 # Each function that we call, and the argument that its older releases lack.
 _FUNCTIONS = {
     "flash_attn_func": "how_v3_bf16_cvt",
@@ -153,16 +152,10 @@ def _known_fault(call: Call) -> str | None:
     return None
 
 
-def _aligned(x: Tensor) -> bool:
-    offsets = [x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1])]
-    return math.gcd(*offsets) % _LOAD_BYTES == 0
-
-
 def _addressable(x: Tensor) -> Tensor:
     """`x`, or a copy if 16-byte loads with 32-bit offsets could not reach all of it."""
-    if _aligned(x) and (x.is_contiguous() or memory.span_bytes(x) < _OFFSET_LIMIT_BYTES):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    in_reach = x.is_contiguous() or memory.span_bytes(x) < _OFFSET_LIMIT_BYTES
+    return memory.aligned(x) if in_reach else memory.fresh_copy(x)
 
 
 def _options(call: Call, operands: Operands) -> dict[str, Any]:
@@ -188,7 +181,7 @@ def _lengths(call: Call, operands: Operands) -> dict[str, Any]:
 
 def _direct_out(operands: Operands) -> Tensor | None:
     out = operands.out
-    return out if out is not None and out.is_contiguous() and _aligned(out) else None
+    return out if out is not None and out.is_contiguous() and memory.is_aligned(out) else None
 
 
 def _result(returned: Tensor | tuple[Tensor, Tensor]) -> Result:
@@ -196,7 +189,7 @@ def _result(returned: Tensor | tuple[Tensor, Tensor]) -> Result:
 
 
 def _dense(call: Call, operands: Operands) -> Result:
-    conversion = _BF16_CONVERSION[call.rounding]
+    conversion = BF16_CONVERSION[call.rounding]
     options = _options(call, operands)
     return _result(_mha().flash_attn_func(*operands[:3], how_v3_bf16_cvt=conversion, **options))
 
@@ -206,7 +199,7 @@ def _varlen(call: Call, operands: Operands) -> Result:
         *operands[:3],
         cu_seqlens_k=operands.cu_seqlens_k,
         logits_soft_cap=call.softcap,
-        how_v3_bf16_cvt=_BF16_CONVERSION[call.rounding],
+        how_v3_bf16_cvt=BF16_CONVERSION[call.rounding],
         out=_direct_out(operands),
         **_lengths(call, operands),
         **_options(call, operands),
@@ -263,7 +256,8 @@ def _is_token_major(pool: Tensor) -> bool:
     _, page_size, heads, dim = pool.shape
     page, token, head, _ = pool.stride()
     evenly_spaced = page_size == 1 or page == page_size * token
-    return evenly_spaced and page // page_size >= heads * head >= heads * dim and _aligned(pool)
+    in_order = page // page_size >= heads * head >= heads * dim
+    return evenly_spaced and in_order and memory.is_aligned(pool)
 
 
 def _fp8(call: Call, operands: Operands) -> Result:

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from wavepair import config
-from wavepair.call import FP8_DTYPES, Call
+from wavepair.call import FP8_DTYPES, Call, dtype_name
 
 _CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
 
@@ -34,7 +34,7 @@ class Kernel:
         if self.fp8 and call.precision != "fp8" and call.dtype not in FP8_DTYPES:
             return f"the {self.arch} kernel is for precision='fp8'"
         for dtype in (call.dtype, call.kv_dtype) if self.fp8 else (call.dtype,):
-            if (name := str(dtype).removeprefix("torch.")) not in self.dtypes:
+            if (name := dtype_name(dtype)) not in self.dtypes:
                 return f"no {self.arch} kernel for {name}"
         if [call.head_dim, call.head_dim_v] not in self.head_dims:
             return f"no {self.arch} kernel for head dims {call.head_dim}/{call.head_dim_v}"

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wavepair import memory
 from wavepair.call import TOKEN_LIMIT, Call, Operands, empty_output
 from wavepair.paths.hip import arguments, schedule
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel
 
 _MOST_ROW_STRIDE_BYTES = 1 << 25  # a wave reaches up to 64 rows with one 32-bit offset
-_LOAD_BYTES = 16
 
 # kernels/common/merge.h and results.h
 _MERGE_THREADS = 256
@@ -50,7 +50,7 @@ class Packed(NamedTuple):
 
 def addressable(call: Call, operands: Operands) -> Operands:
     """With an `out`, and with copies of the views that the kernels cannot use as they are."""
-    q, k, v = (x if _addressable(x) else _fresh_copy(x) for x in operands[:3])
+    q, k, v = (x if _addressable(x) else memory.fresh_copy(x) for x in operands[:3])
     if operands.out is not None and not _addressable(operands.out):
         operands = operands._replace(out=None)
     return operands._replace(q=q, k=k, v=v, out=empty_output(call, operands))
@@ -101,12 +101,8 @@ def _byte_strides(x: Tensor) -> list[int]:
 def _addressable(x: Tensor) -> bool:
     """Whether the kernels can use this view as it is."""
     batch_stride, row_stride, head_stride = _byte_strides(x)
-    aligned = (x.data_ptr() | batch_stride | row_stride | head_stride) % _LOAD_BYTES == 0
+    aligned = (x.data_ptr() | batch_stride | row_stride | head_stride) % memory.ALIGNMENT == 0
     return aligned and x.shape[-1] * x.element_size() <= row_stride <= _MOST_ROW_STRIDE_BYTES
-
-
-def _fresh_copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _address(x: Tensor | None) -> int:
