@@ -52,7 +52,7 @@ struct Paging {
 struct Arguments {
   Tensor q, k, v, out;
   u64 lse;           // fp32 [batch, head, row], contiguous; or 0
-  u64 partials;      // the workspace of split tiles; see partials.h
+  u64 partials;      // the workspace of split tiles; see results.h
   u64 cu_seqlens_q;  // int32 [sequences + 1]; or 0 if each batch is one sequence
   u64 cu_seqlens_k;
   Paging paging;
