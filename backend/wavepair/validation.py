@@ -14,7 +14,7 @@ from wavepair.call import FP8_DTYPES, PRECISIONS, ROUNDINGS, TOKEN_LIMIT, output
 from wavepair.request import Request
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, *FP8_DTYPES)
-_INTEGRAL: tuple[type, ...] = (int, Integral, torch.SymInt)
+_INTEGRAL: tuple[Any, ...] = (int, Integral, torch.SymInt)
 _REAL = (float, int, Real, torch.SymFloat)
 _ROW_LIMIT = 1 << 31  # keeps tile numbers and grids within 32 bits
 
