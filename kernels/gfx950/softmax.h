@@ -133,12 +133,16 @@ class Softmax {
 
     // An offset's rounding scales every weight of the row, and must stay far below half a code. So
     // a huge reference is subtracted from the scores exactly, in this block and in all later ones.
-    const bool huge = __builtin_fabsf(reference * scale_) > 4096;
+    // A NaN row gets codes of 0, since a NaN code would reach another row's sum.
+    const bool huge = !(__builtin_fabsf(reference * scale_) <= 4096);
     const float subtracted = huge ? reference : 0;
     if (any_lane(huge)) {
-      UNROLL for (f32x16& slab : s) slab -= subtracted, pin(slab);
+      UNROLL for (f32x16& slab : s) {
+        UNROLL for (int i = 0; i < 16; ++i) slab[i] = fmax(slab[i] - subtracted, -kInfinity);
+        pin(slab);
+      }
     }
-    const float offset = fma(reference - subtracted, -scale_, kReferenceLevel);
+    const float offset = fma(huge ? 0 : reference, -scale_, kReferenceLevel);
     level_offset_ = huge ? kInfinity : offset;
     code_offset_ = fma(offset, Codes::kGain, anchor_);
     floor_ = huge ? -kInfinity : fma(reciprocal(scale_), -kDepth, reference);
