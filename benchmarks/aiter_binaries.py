@@ -51,6 +51,10 @@ def v3_path(
     return f"{folder}/fwd_hd128_{dtype}{'_causal' * causal}{mode}{'_group' * varlen}.co"
 
 
+def v4_path(recipe: str) -> str:
+    return f"gfx950/fmha_v4_fwd/fwd_hd128_{recipe}.co"
+
+
 @cache
 def kernel(relative_path: str) -> cdnasim.Kernel:
     path = find(relative_path)
@@ -135,6 +139,15 @@ def v3_launch(
     binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part))
     inputs = (q, k, v, *descales, *cu_seqlens)
     return Launch(binary, arguments.ljust(41 * 16, b"\0"), grid, inputs, out, lse)
+
+
+def v4_launch(
+    recipe: str, q: Tensor, k: Tensor, v: Tensor, descales: tuple[Tensor, ...], **options: Any
+) -> Launch:
+    """v4 takes v3's arguments. It has no mask, no grouped heads and no LSE."""
+    launch = v3_launch("gfx950", q, k, v, descales=descales, write_lse=False, **options)
+    launch.kernel = kernel(v4_path(recipe))
+    return launch
 
 
 @cache

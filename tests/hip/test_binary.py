@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import assembly
+from tests.support import assembly, layouts
 from toolchain.build import KERNELS
 from toolchain.compiler import KERNEL_FLAGS
 from wavepair.paths.hip import arguments, catalog, simulated
@@ -41,21 +41,8 @@ def test_inline_asm_lives_in_one_header():
 
 
 def test_the_python_arguments_have_the_layout_of_the_header():
-    def assertions(structure):
-        name = f"wavepair::{structure.__name__}"
-        yield f"static_assert(sizeof({name}) == {ctypes.sizeof(structure)});"
-        for field, kind in structure._fields_:
-            place = getattr(structure, field)
-            yield f"static_assert(__builtin_offsetof({name}, {field}) == {place.offset});"
-            yield f"static_assert(sizeof({name}::{field}) == {place.size});"
-            if issubclass(kind, ctypes.Structure):
-                yield from assertions(kind)
-
-    source = '#undef KERNEL\n#undef DEVICE\n#include "common/arguments.h"\n'
-    source += "\n".join(assertions(arguments.Arguments))
-    source += "\nKERNEL(64) takes(wavepair::Arguments) {}"
-    kernel = assembly.from_hip(source, flags=(*KERNEL_FLAGS, f"-I{KERNELS}"))["takes"]
-    assert kernel.metadata[".args"][0][".size"] == ctypes.sizeof(arguments.Arguments)
+    size = layouts.compiled_size(arguments.Arguments, "common/arguments.h")
+    assert size == ctypes.sizeof(arguments.Arguments)
 
 
 _SPECIAL_VALUES = """
