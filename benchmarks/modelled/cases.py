@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from modelled import aiter_v3, ours
+from modelled import aiter_v3, aiter_v4, ours
 from modelled.problem import Contender, Problem
 
 ROUNDINGS = ("rtne", "rtna", "rtz")
@@ -19,6 +19,7 @@ class Case(NamedTuple):
     rival_problem: Problem | None = None  # if it is not the same
     least_ratio: float = 1.0
     least_busy: float = 0.0
+    most_fixed: float = 0.0  # cycles per tile; 0 is no target
     sensitivity: bool = False  # whether --sensitivity covers it unasked
 
     @property
@@ -100,16 +101,43 @@ def _gfx942_sweep() -> list[Case]:
     return [Case(name, "sweep", problem, least_ratio=0) for name, problem in problems.items()]
 
 
+def _fp8(heads: int, tokens: int, **options: Any) -> Problem:
+    return _dense("gfx950", 1, heads, tokens, tokens, dtype=torch.float8_e4m3fn, **options)
+
+
+def _from_bf16(problem: Problem) -> Problem:
+    return replace(problem, dtype=torch.bfloat16, precision="fp8")
+
+
 def _gfx950_loops() -> list[Case]:
-    causal = _dense("gfx950", 1, 32, 16384, 16384, causal=True, dtype=torch.float8_e4m3fn)
+    causal, full = _fp8(32, 16384, causal=True), _fp8(32, 16384)
+    goals: dict[str, Any] = {"least_busy": 0.84, "most_fixed": 6000, "sensitivity": True}
+    alone: dict[str, Any] = {"rival": None, "least_ratio": 0}
     return [
-        Case("fp8-causal", "loops", causal, least_ratio=1.40, least_busy=0.84, sensitivity=True),
+        Case("fp8-causal", "loops", causal, least_ratio=1.40, **goals),
+        Case("fp8", "loops", full, aiter_v4, **goals),
+        Case("fp8-mla", "loops", replace(causal, head_dims=(192, 128)), least_busy=0.78, **alone),
+        Case("fp8-from-bf16", "loops", _from_bf16(full), **alone),
+        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), **alone),
+        Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
+
+
+def _gfx950_calls() -> list[Case]:
+    """Our side quantizes bf16 inputs in the "from-bf16" rows. AITER is always handed FP8."""
+    rows = []
+    for name, rival in (("causal", aiter_v3), ("full", aiter_v4)):
+        for heads, tokens in ((128, 2048), (32, 16384), (32, 32768)):
+            problem = _fp8(heads, tokens, causal=rival is aiter_v3)
+            for label, mine in (("", problem), ("-from-bf16", _from_bf16(problem))):
+                case = f"{name}-{heads}x{tokens}{label}"
+                rows.append(Case(case, "calls", mine, rival, problem, least_ratio=0))
+    return rows
 
 
 CASES = {
     "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_gfx942_serving(), *_gfx942_sweep()],
-    "gfx950": _gfx950_loops(),
+    "gfx950": [*_gfx950_loops(), *_gfx950_calls()],
 }
 
 # Small enough to simulate in full: longer than any probe, with partial tiles and a split tail.

@@ -27,7 +27,8 @@ _MOST_SAMPLED_WORKGROUPS = 16
 class Loop(NamedTuple):
     cycles: float  # per iteration
     busy: float  # the share of them that the QK and PV products take
-    fixed_cycles: float  # per workgroup
+    fixed_cycles: float  # per tile; in a persistent kernel, for each after a workgroup's first
+    first_tile_cycles: float  # the fixed cost of a workgroup with one tile
 
 
 class Traffic(NamedTuple):
@@ -64,7 +65,8 @@ def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
     short_cycles, long_cycles = _cycles(short, chip, crowd), _cycles(long, chip, crowd)
     cycles = (long_cycles - short_cycles) / (long.job.blocks - short.job.blocks)
     busy = problem.matrix_cycles(*contender.tile(problem)) / cycles
-    return Loop(cycles, busy, long_cycles - cycles * long.job.blocks)
+    fixed = long_cycles - cycles * long.job.blocks
+    return Loop(cycles, busy, fixed - _overlap(contender, problem, chip, crowd), fixed)
 
 
 def traffic(contender: Contender, problem: Problem, chip: Parameters) -> Traffic:
@@ -83,7 +85,7 @@ def longest_run(contender: Contender, problem: Problem, chip: Parameters) -> tim
 
 def whole_call(contender: Contender, problem: Problem, chip: Parameters) -> float:
     launches = [
-        _attention_launch(contender, problem, step.jobs, chip)
+        _attention_launch(contender, problem, step, chip)
         if step.jobs
         else _uniform_launch(step, chip)
         for step in _steps(contender, problem)
@@ -111,9 +113,9 @@ def company(step: Step, crowd: Crowd) -> timing.Company:
 
 
 def _attention_launch(
-    contender: Contender, problem: Problem, jobs: Sequence[Job], chip: Parameters
+    contender: Contender, problem: Problem, step: Step, chip: Parameters
 ) -> float:
-    tile = contender.tile(problem)
+    tile, jobs = contender.tile(problem), step.jobs
     if sum(job.queries * job.blocks * tile.keys for job in jobs) < problem.scores:
         raise ValueError(f"the jobs that {contender.name} lists leave some of the work out")
     crowd = crowd_of(jobs, chip)
@@ -141,7 +143,24 @@ def _attention_launch(
     trace = _trace(_curve(contender, problem)[-1])
     resident = timing.resident_workgroups(trace, chip)
     assert resident == 1, "workgroups that share a CU would have to be timed together"
-    return timing.launch_overhead(trace, chip) + timing.makespan(list(map(price, jobs)), chip)
+    prices = list(map(price, jobs))
+    if step.queues:
+        saved = _overlap(contender, problem, chip, crowd)
+        working = ([n for n in each if jobs[n].kind != EMPTY] or each[:1] for each in step.queues)
+        prices = [sum(prices[n] for n in each) - saved * (len(each) - 1) for each in working]
+    return timing.launch_overhead(trace, chip) + timing.makespan(prices, chip)
+
+
+def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Crowd) -> float:
+    """What a persistent workgroup saves on each further tile, against starting afresh."""
+    if not attention_step(contender, problem).queues:
+        return 0
+    probe = _small(contender, problem, _FP8_PROBE_KEYS[1], None)
+    one, two, four = (
+        _cycles(next(_samples(contender, replace(probe, heads=n, kv_heads=n), WHOLE)), chip, crowd)
+        for n in (1, 2, 4)
+    )
+    return one - (four - two) / 2
 
 
 def _uniform_launch(step: Step, chip: Parameters) -> float:

@@ -17,6 +17,8 @@ from wavepair.call import Call
 from wavepair.devices import Chip
 from wavepair.memory import span_bytes
 from wavepair.paths.hip import catalog, plan, simulated
+from wavepair.paths.hip.arguments import Arguments
+from wavepair.paths.hip.fp8_arguments import Fp8Arguments
 from wavepair.request import Request
 
 name = "wavepair"
@@ -81,15 +83,33 @@ def _step(problem: Problem, launch: plan.Launch) -> Step:
     shared = kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch
     if "attention" not in launch.kernel:
         return Step(*shared)
-    return Step(*shared, _jobs(problem, launch, buffers), buffers[1:3])
+    packed = Arguments.from_buffer_copy(launch.arguments)
+    streamed = [x for x in buffers if x.address in (packed.k.base, packed.v.base)]
+    if not problem.fp8:
+        return Step(*shared, _jobs(problem, launch, launch.workgroups, buffers), streamed)
+    count = Fp8Arguments.from_buffer_copy(launch.arguments).jobs
+    queues = _queues(count, launch.workgroups, packed.schedule.xcds.value)
+    return Step(*shared, _jobs(problem, launch, count, buffers), streamed, queues)
 
 
-def _jobs(problem: Problem, launch: plan.Launch, buffers: list[cdnasim.Buffer]) -> list[Job]:
-    work = np.zeros((launch.workgroups, _WORK_FIELDS), np.int32)
+def _queues(jobs: int, workgroups: int, xcds: int) -> list[list[int]]:
+    """As kernels/gfx950/queue.h deals them."""
+    queues = []
+    for own in range(workgroups):
+        places = own, workgroups - xcds - own + 2 * (own % xcds)
+        numbers = (n * workgroups + places[n % 2] for n in range(-(-jobs // workgroups)))
+        queues.append([number for number in numbers if number < jobs])
+    return queues
+
+
+def _jobs(
+    problem: Problem, launch: plan.Launch, count: int, buffers: list[cdnasim.Buffer]
+) -> list[Job]:
+    work = np.zeros((count, _WORK_FIELDS), np.int32)
     arrays = [cdnasim.Buffer.of(x) for x in (work, np.frombuffer(launch.arguments, np.uint8))]
     pointers = struct.pack("<2Q", *(array.address for array in arrays))
     lister = _job_lister(problem.arch, tile(problem))
-    cdnasim.launch(lister, pointers, [launch.workgroups], [1], arrays + buffers)
+    cdnasim.launch(lister, pointers, [count], [1], arrays + buffers)
     return [
         Job("part" if is_split else WHOLE, queries, end - first, (sequence, kv_head, first))
         if queries > 0

@@ -106,7 +106,7 @@ def _real_head() -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Job(NamedTuple):
-    """A workgroup of an attention kernel. Jobs of one kind have the same fixed cost."""
+    """A workgroup's work, or one turn of it. Jobs of one kind have the same fixed cost."""
 
     kind: str  # WHOLE, EMPTY, or another name for jobs with another fixed cost
     queries: int  # in its tile
@@ -129,6 +129,7 @@ class Step:
     owner: Any  # keeps the buffers alive
     jobs: Sequence[Job] = ()
     streamed: Sequence[cdnasim.Buffer] = ()  # K and V
+    queues: Sequence[Sequence[int]] = ()  # of a persistent kernel: each workgroup's jobs, by place
 
     @property
     def workgroups(self) -> int:

@@ -31,6 +31,9 @@ def measure(case: Case, chip: Parameters) -> Row:
         row["routed_to"] = ours.default_path(case.problem)
         ahead = not case.rival or row["ratio"] >= case.least_ratio
         row["met"] = ahead and row["busy"] >= case.least_busy
+        if case.most_fixed:
+            row["met"] &= row["fixed_cycles"] <= case.most_fixed
+            row["target_fixed_cycles"] = case.most_fixed
     return row | {"target_busy": case.least_busy, "target_ratio": case.least_ratio}
 
 
@@ -72,6 +75,7 @@ def _loop(contender: Contender, problem: Problem, chip: Parameters) -> Row:
         "busy": loop.busy,
         "cycles": round(loop.cycles),
         "fixed_cycles": round(loop.fixed_cycles),
+        "first_tile_cycles": round(loop.first_tile_cycles),
         "conflict_cycles": round(traffic.conflict_cycles),
         "lds_bytes_per_mfma": round(traffic.lds_bytes / traffic.matrix_instructions),
         "l1_bytes_per_mfma": round(traffic.l1_bytes / traffic.matrix_instructions),

@@ -53,6 +53,8 @@ def replace_in(page: Path, label: str, table: str) -> None:
 
 def _in_words(row: Row) -> Row:
     goals = [f"{x} {row[f'target_{x}']:.3g}" for x in ("busy", "ratio") if row[f"target_{x}"]]
+    if most := row.get("target_fixed_cycles"):
+        goals.append(f"fixed {most:,}")
     words = {"target": ", ".join(goals), "met": row.get("skipped") or row["met"]}
     for side in ("", "rival_"):
         if f"{side}lds_bytes_per_mfma" in row:

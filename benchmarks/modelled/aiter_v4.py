@@ -1,0 +1,38 @@
+"""AITER's v4 FP8 binary as a contender."""
+
+import aiter_binaries
+from modelled.problem import WHOLE, Inputs, Job, Problem, Step, Tile
+
+name = "AITER v4"
+
+_QUERIES = aiter_binaries.QUERIES_PER_WORKGROUP
+_XCDS = 8
+_MOST_REMAPPED_HEADS = 32
+
+
+def why_not(problem: Problem) -> str | None:
+    plain = not (problem.causal or problem.varlen) and problem.heads == problem.kv_heads
+    if not plain or problem.head_dims != (128, 128) or problem.dtype.itemsize != 1:
+        return "AITER v4 has no binary for it"
+    path = aiter_binaries.v4_path("fp8")
+    return None if aiter_binaries.find(path) else f"{path} needs AITER_DIR"
+
+
+def tile(problem: Problem) -> Tile:
+    return Tile(_QUERIES, 128)
+
+
+def steps(problem: Problem, inputs: Inputs) -> list[Step]:
+    launch = aiter_binaries.v4_launch("fp8", *inputs[:3], inputs.descales, poison_outputs=False)
+    (len_q, len_k), (width, heads, batch) = problem.longest, launch.grid
+    count, blocks = width * heads, -(-len_k // tile(problem).keys)
+    order = list(range(count))
+    if count % _XCDS == 0 and heads <= _MOST_REMAPPED_HEADS:  # as its first instructions do
+        order = [n % _XCDS * (count // _XCDS) + n // _XCDS for n in order]
+    jobs = [
+        Job(WHOLE, min(_QUERIES, len_q - n % width * _QUERIES), blocks, (sequence, n // width))
+        for sequence in range(batch)
+        for n in order
+    ]
+    shared = launch.kernel, launch.arguments, launch.grid, launch.block, launch.buffers
+    return [Step(*shared, launch, jobs, launch.buffers[1:3])]
