@@ -74,3 +74,9 @@ def test_a_misspelt_setting_stops_the_launch(monkeypatch, item):
     monkeypatch.setenv(control.VARIABLE, f"cross,{item}")
     with pytest.raises(ValueError, match=f"WAVEPAIR_KEEP_16BIT has '{item}'"):
         hosting.announce("sglang", "wavepair_fp8")
+
+
+def test_a_misspelt_variable_stops_the_launch(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BITS", "cross")
+    with pytest.raises(ValueError, match="WAVEPAIR_KEEP_16BITS"):
+        hosting.announce("sglang", "wavepair_fp8")

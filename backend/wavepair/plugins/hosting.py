@@ -73,6 +73,7 @@ def has_aiter() -> bool:
 
 def announce(framework: str, name: str, extends: str | None = None) -> None:
     """Called as a worker builds its backend, which is also when a misspelt setting should fail."""
+    settings.check()
     control.keep_16bit()
     gpu = torch.cuda.is_available() and not settings.simulated_arch()
     chip = devices.chip_of(torch.device(torch.cuda.current_device() if gpu else "cpu"))
