@@ -116,6 +116,13 @@ def test_a_variant_is_checked_once_whatever_the_sizes(hip_runs):
     assert len(hip_runs) == 4 + 5
 
 
+def test_packed_batches_share_one_check(hip_runs):
+    for tokens in (3, 5):
+        x, lengths = normal_inputs(tokens, tokens)[0][0], torch.tensor([0, tokens]).int()
+        wavepair.flash_attn_varlen_func(x, x, x, lengths, lengths, tokens, tokens)
+    assert len(hip_runs) == 2 + 2
+
+
 def test_a_repeated_call_does_no_checking_at_all(hip_runs, monkeypatch, served_by):
     inputs = normal_inputs(4, 4)
     wavepair.flash_attn_func(*inputs)

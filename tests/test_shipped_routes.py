@@ -65,3 +65,14 @@ def test_packed_calls_yield_only_where_the_model_covers_them(lengths, paged, pat
 
 def test_without_aiter_nothing_yields():
     assert explain(8, 32, 256, 8192, causal=True).path == "hip"
+
+
+@pytest.mark.parametrize(("lengths", "path"), [([1024] * 4, "aiter"), ([1024, 9, 9, 9], "hip")])
+def test_a_packed_batch_is_routed_by_its_real_size(lengths, path):
+    x = torch.empty(sum(lengths), 32, 128, dtype=torch.bfloat16)
+    packing = {"cu_seqlens_q": starts(lengths), "cu_seqlens_k": starts(lengths)}
+    with aiter_stand_in():
+        choice = wavepair.explain(
+            x, x, x, max_seqlen_q=1024, max_seqlen_k=1024, causal=True, **packing
+        )
+    assert choice.path == path

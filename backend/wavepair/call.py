@@ -48,6 +48,7 @@ class Call(NamedTuple):
     precision: str
     rounding: str
     return_lse: bool
+    packed_queries: int = 0  # varlen: the length of q's token axis
 
     @property
     def windowed(self) -> bool:
@@ -59,8 +60,7 @@ class Call(NamedTuple):
 
     @property
     def query_rows(self) -> int:
-        """Over all heads; for varlen an upper bound."""
-        return self.all_heads * self.len_q
+        return self.heads * (self.packed_queries or self.batch * self.len_q)
 
     @property
     def features(self) -> tuple[str, ...]:

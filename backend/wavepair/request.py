@@ -71,6 +71,7 @@ class Request(NamedTuple):
             precision=self.precision,
             rounding=self.rounding,
             return_lse=self.return_lse,
+            packed_queries=0 if self.cu_seqlens_q is None else q_shape[0],
         )
 
     def operands(self, call: Call, out: Tensor | None) -> Operands:

@@ -74,6 +74,7 @@ def sample_of(call: Call) -> Call:
         batch=2,
         len_q=403,
         len_k=469,
+        packed_queries=0,
         heads=2,
         kv_heads=2 if call.kv_heads == call.heads else 1,
         page_size=min(call.page_size, 256),
