@@ -4,7 +4,7 @@
 using namespace wavepair;
 
 struct Work {
-  int sequence, kv_head, queries, is_split, first_block, end_block;
+  int sequence, head, kv_head, first_query, queries, is_split, first_block, end_block, tile_blocks;
 };
 
 KERNEL(64) list_jobs(Work* work, const Arguments* args) {
@@ -12,6 +12,7 @@ KERNEL(64) list_jobs(Work* work, const Arguments* args) {
   const Tile tile = locate_tile<TILE_ROWS>(*args, job.tile);
   const int blocks = Mask(tile, args->causal).blocks_seen_by<BLOCK_KEYS>(tile.queries - 1);
   const BlockRange range = blocks_of(args->schedule, job, blocks);
-  work[workgroup_id()] = {int(tile.sequence), int(tile.kv_head), tile.queries,
-                          job.is_split,       range.first,       range.end};
+  work[workgroup_id()] = {int(tile.sequence), int(tile.head), int(tile.kv_head),
+                          tile.first_query,   tile.queries,   job.is_split,
+                          range.first,        range.end,      blocks};
 }

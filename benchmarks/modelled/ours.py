@@ -1,17 +1,14 @@
 """wavepair's compiled kernels as a contender, launched by the plan that production uses."""
 
-import struct
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import cdnasim
+from modelled import jobs
 from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
 from modelled.problem import inputs as make_inputs
-from toolchain import build, compiler
 from wavepair import routing
 from wavepair.call import Call
 from wavepair.devices import Chip
@@ -22,8 +19,6 @@ from wavepair.paths.hip.fp8_arguments import Fp8Arguments
 from wavepair.request import Request
 
 name = "wavepair"
-
-_WORK_FIELDS = 6  # of jobs.hip
 
 
 def why_not(problem: Problem) -> str | None:
@@ -86,41 +81,28 @@ def _step(problem: Problem, launch: plan.Launch) -> Step:
     packed = Arguments.from_buffer_copy(launch.arguments)
     streamed = [x for x in buffers if x.address in (packed.k.base, packed.v.base)]
     if not problem.fp8:
-        return Step(*shared, _jobs(problem, launch, launch.workgroups, buffers), streamed)
+        return Step(*shared, _jobs(problem, launch, launch.workgroups), streamed)
     count = Fp8Arguments.from_buffer_copy(launch.arguments).jobs
     queues = _queues(count, launch.workgroups, packed.schedule.xcds.value)
-    return Step(*shared, _jobs(problem, launch, count, buffers), streamed, queues)
+    return Step(*shared, _jobs(problem, launch, count), streamed, queues)
 
 
-def _queues(jobs: int, workgroups: int, xcds: int) -> list[list[int]]:
+def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:
     """As kernels/gfx950/queue.h deals them."""
     queues = []
     for own in range(workgroups):
         places = own, workgroups - xcds - own + 2 * (own % xcds)
-        numbers = (n * workgroups + places[n % 2] for n in range(-(-jobs // workgroups)))
-        queues.append([number for number in numbers if number < jobs])
+        numbers = (n * workgroups + places[n % 2] for n in range(-(-count // workgroups)))
+        queues.append([number for number in numbers if number < count])
     return queues
 
 
-def _jobs(
-    problem: Problem, launch: plan.Launch, count: int, buffers: list[cdnasim.Buffer]
-) -> list[Job]:
-    work = np.zeros((count, _WORK_FIELDS), np.int32)
-    arrays = [cdnasim.Buffer.of(x) for x in (work, np.frombuffer(launch.arguments, np.uint8))]
-    pointers = struct.pack("<2Q", *(array.address for array in arrays))
-    lister = _job_lister(problem.arch, tile(problem))
-    cdnasim.launch(lister, pointers, [count], [1], arrays + buffers)
-    return [
-        Job("part" if is_split else WHOLE, queries, end - first, (sequence, kv_head, first))
-        if queries > 0
-        else Job(EMPTY, 0, 0, None)
-        for sequence, kv_head, queries, is_split, first, end in work.tolist()
-    ]
+def _jobs(problem: Problem, launch: plan.Launch, count: int) -> list[Job]:
+    def priced(work: jobs.Work) -> Job:
+        if work.queries <= 0:
+            return Job(EMPTY, 0, 0, None)
+        blocks = work.end_block - work.first_block
+        stream = work.sequence, work.kv_head, work.first_block
+        return Job("part" if work.is_split else WHOLE, work.queries, blocks, stream)
 
-
-@cache
-def _job_lister(arch: str, size: Tile) -> cdnasim.Kernel:
-    sizes = f"-DTILE_ROWS={size.queries}", f"-DBLOCK_KEYS={size.keys}"
-    flags = (*compiler.KERNEL_FLAGS, f"-I{build.KERNELS}", *sizes)
-    assembly = compiler.compile_hip(Path(__file__).with_name("jobs.hip"), arch, flags)
-    return cdnasim.CodeObject(compiler.assemble(assembly, arch)).kernel()
+    return [priced(work) for work in jobs.of(launch, count, problem.arch, *tile(problem))]

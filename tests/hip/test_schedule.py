@@ -3,52 +3,20 @@
 import ctypes
 from collections import defaultdict
 
-import numpy as np
 import pytest
 import torch
 
-from tests.support import assembly
+from modelled import jobs
 from tests.support.launches import planned
 from tests.support.ragged import starts
-from toolchain.build import KERNELS
-from toolchain.compiler import KERNEL_FLAGS
 from wavepair import devices
 from wavepair.paths.hip import arguments
 
 ROWS, KEYS = 384, 64
 
-_PROBE = """
-#undef KERNEL
-#undef DEVICE
-#include "common/mask.h"
-using namespace wavepair;
 
-KERNEL(64) decode(int (*rows)[6], const Arguments* args) {
-  const u32 workgroup = workgroup_id();
-  const Job job = job_of(args->schedule, workgroup);
-  const Tile tile = locate_tile<384>(*args, job.tile);
-  const int blocks = Mask(tile, args->causal).blocks_seen_by<64>(tile.queries - 1);
-  const BlockRange range = blocks_of(args->schedule, job, blocks);
-  const int row[] = {int(tile.sequence), int(tile.head), tile.first_query, tile.queries,
-                     range.first, min(range.end, max(blocks, range.first))};
-  for (int i = 0; i < 6; ++i) rows[workgroup][i] = row[i];
-}
-"""
-
-
-@pytest.fixture(scope="module")
-def decode():
-    kernel = assembly.from_hip(_PROBE, flags=(*KERNEL_FLAGS, f"-I{KERNELS}"))["decode"]
-
-    def run(launch):
-        """(sequence, head, first query, queries, first block, end block) for each workgroup."""
-        rows = np.zeros((launch.workgroups, 6), np.int32)
-        packed = np.frombuffer(launch.arguments, np.uint8)
-        lengths = [x.numpy() for x in launch.reads[3:]]
-        assembly.run(kernel, rows, packed, *lengths, grid=(launch.workgroups,))
-        return rows.tolist()
-
-    return run
+def decode(launch):
+    return jobs.of(launch, launch.workgroups, "gfx942", ROWS, KEYS)
 
 
 def empty(*shape):
@@ -57,9 +25,10 @@ def empty(*shape):
 
 def assert_covered_once(work, heads, lengths, causal):
     blocks = defaultdict(list)
-    for sequence, head, first_query, queries, first, end in work:
-        if queries > 0:
-            blocks[sequence, head, first_query, queries] += range(first, end)
+    for job in work:
+        if job.queries > 0:
+            seen = range(job.first_block, min(job.end_block, job.tile_blocks))
+            blocks[job.sequence, job.head, job.first_query, job.queries] += seen
     expected = {}
     for sequence, (len_q, len_k) in enumerate(lengths):
         for end_query in range(len_q, 0, -ROWS):
@@ -73,7 +42,7 @@ def assert_covered_once(work, heads, lengths, causal):
 
 @pytest.mark.parametrize("units", [304, 256, 228, 152, 80, 38, 32, 20])
 @pytest.mark.parametrize("causal", [False, True])
-def test_every_block_of_every_tile_is_scheduled_once(decode, compute_units, units, causal):
+def test_every_block_of_every_tile_is_scheduled_once(compute_units, units, causal):
     compute_units(units)
     for batch, heads, len_q, len_k in ((2, 16, 4700, 5000), (1, 3, 500, 9000), (1, 16, 8000, 8000)):
         k = empty(batch, len_k, heads)
@@ -82,7 +51,7 @@ def test_every_block_of_every_tile_is_scheduled_once(decode, compute_units, unit
 
 
 @pytest.mark.parametrize("units", [304, 20])
-def test_packed_sequences_are_scheduled_once(decode, compute_units, units):
+def test_packed_sequences_are_scheduled_once(compute_units, units):
     compute_units(units)
     q_lengths, k_lengths = [384, 0, 1, 383, 770, 0, 0, 385, 5], [384, 9, 4000, 0, 900, 0, 1, 20, 5]
     k = empty(sum(k_lengths), 1)
@@ -98,19 +67,19 @@ def test_packed_sequences_are_scheduled_once(decode, compute_units, units):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_kv_head_stays_on_one_xcd(decode, causal):
+def test_a_kv_head_stays_on_one_xcd(causal):
     k = empty(2, 19 * ROWS, 8)
     (launch,), _ = planned(empty(2, 19 * ROWS, 32), k, k, causal=causal)
     xcds = defaultdict(set)
-    for workgroup, (sequence, head, *_) in enumerate(decode(launch)):
-        xcds[sequence, head // 4].add(workgroup % 8)
+    for workgroup, job in enumerate(decode(launch)):
+        xcds[job.sequence, job.kv_head].add(workgroup % 8)
     assert {len(used) for used in xcds.values()} == {1}
 
 
-def test_causal_tiles_start_longest_first(decode):
+def test_causal_tiles_start_longest_first():
     q = empty(1, 8192, 32)
     (launch,), _ = planned(q, q, q, causal=True)
-    ends = [end for *_, end in decode(launch)]
+    ends = [job.end_block for job in decode(launch)]
     assert ends == sorted(ends, reverse=True)
 
 
