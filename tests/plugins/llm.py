@@ -13,7 +13,7 @@ from tests.support import models
 ADDRESS = "--host", "127.0.0.1", "--port", PORT
 CHUNK_TOKENS = 192
 TOP = 20
-WHOLE_MODEL = os.environ.get("WHOLE_MODEL") == "1"  # about 20 times the simulation
+WHOLE_MODEL = os.environ.get("WHOLE_MODEL") == "1"  # 22 times the attention to simulate
 LAYERS = 30 if WHOLE_MODEL else 2
 
 
