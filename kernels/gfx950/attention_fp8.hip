@@ -36,15 +36,16 @@ class Wave {
         rotates_(args.rotates),
         has_means_(args.means.base),
         wants_lse_(args.lse),
+        early_batches_(args.format == Format::kFp8 ? 1 : kMostEarly),
         stream_(args, wave, first),
         products_(Lane()),
         queries_(args, Lane()),
         anchor_(Codes::anchor()) {
     queries_.aim((*first).q.slab(first_row_));
-    queries_.template fetch<0>();
-    queries_.template fetch<1>();
+    queries_.fetch_from(0);
     UNROLL for (int i = 0; i < kStepsAhead; ++i) stream_.fetch();
     stream_.await();
+    queries_.await();
     bare_barrier();
   }
 
@@ -70,8 +71,8 @@ class Wave {
   }
 
  private:
-  // Of the next job's queries: as many as there are registers for while the loop runs.
-  static constexpr int kEarlyHalves = kDim == 128 && __is_same(Source, ContiguousSource) ? 2 : 1;
+  // Batches of the next job's queries that there are registers for while the loop runs.
+  static constexpr int kMostEarly = kDim == 128 && __is_same(Source, PagedSource) ? 1 : 2;
 
   DEVICE static const Fp8Arguments& args() { return reread_argument<Fp8Arguments>(); }
 
@@ -79,7 +80,7 @@ class Wave {
   DEVICE void attend(const Sweep& sweep, const BlockScales& block_scales, const Queries<kDim>& q,
                      Softmax<Codes>& softmax, Outputs& o) {
     u32 scales = block_scales.first();
-    const int fetch_from = max(sweep.end - kEarlyHalves, sweep.first + 1);
+    const int first_fetch = max(sweep.end - early_batches_, sweep.first + 1);
     int block = sweep.first;
     set_priority<1>();
     products_.read_first_keys(step_);
@@ -88,7 +89,7 @@ class Wave {
       u32 next_offset;
       products_.score_keys(scales, q, s, [&](int i) {
         stream_.fetch_part(i);
-        if (i == 4) next_offset = here(block_scales.offset_of(here(block) + 1));
+        if (i == 3) next_offset = here(block_scales.offset_of(here(block) + 1));
         if (i == 6) products_.aim_at_values(step_);
       });
       set_priority<0>();
@@ -103,23 +104,24 @@ class Wave {
       products_.read_first_values();
       softmax.encode(s, 1, p);
       // Queries that were fetched a step ago are given a step longer.
-      stream_.template await<QueryLoader<kDim>::kLoadsPerHalf>();
-      if (__builtin_expect(block < fetch_from, true)) stream_.await();
+      stream_.template await<QueryLoader<kDim>::kBatchLoads>();
+      if (__builtin_expect(block < first_fetch, true)) stream_.await();
       bare_barrier();
 
       set_priority<1>();
       products_.weigh_values(step_, scales, p, softmax.sums, o, [&](int i) {
         if (i == 0) block = here(here(block) + 1), step_ = here(here(step_) + 1);
-        if (i == 1 && __builtin_expect(block >= fetch_from, false)) {
-          if (block == fetch_from) queries_.template fetch<0>();
-          if (kEarlyHalves == 2 && block == fetch_from + 1) queries_.template fetch<1>();
+        if (i == 1 && __builtin_expect(block >= first_fetch, false)) {
+          if (block == first_fetch) queries_.fetch(0);
+          if (early_batches_ == 2 && block == first_fetch + 1) queries_.fetch(1);
         }
       });
       scales = next_scales;
       pin(scales);
     } while (block < sweep.end);
     set_priority<0>();
-    if (kEarlyHalves == 1 || block == fetch_from) queries_.template fetch<1>();
+    if (kMostEarly == 2 && (early_batches_ == 1 || block == first_fetch)) queries_.fetch(1);
+    queries_.fetch_from(kMostEarly);
   }
 
   // With nothing to multiply, a wave still makes its copies for the others.
@@ -151,6 +153,7 @@ class Wave {
   bool rotates_;
   bool has_means_;
   bool wants_lse_;
+  int early_batches_;
   Stream<kDim, Source> stream_;
   Products<kDim> products_;
   QueryLoader<kDim> queries_;

@@ -5,11 +5,12 @@
 
 namespace wavepair {
 
-// A job's queries are loaded in two halves while the job before it ends. FP8 fills only the first.
+// A job's queries are loaded in batches while the job before it ends. FP8 fills the first half.
 template <int kDim>
 class QueryLoader {
  public:
-  static constexpr int kLoadsPerHalf = kDim / kSlab;
+  static constexpr int kBatchLoads = kDim == 128 ? 4 : 3;  // more would fill the memory queue
+  static constexpr int kBatches = kDim / 16 / kBatchLoads;
 
   // An FP8 lane has runs of 16 bytes where a 16-bit one has runs of 32.
   DEVICE QueryLoader(const Fp8Arguments& args, const Lane& lane)
@@ -22,13 +23,23 @@ class QueryLoader {
 
   DEVICE void aim(const Window& rows) { rows_ = rows; }
 
-  template <int kHalf>
-  DEVICE void fetch() {
-    const Window rows = kHalf && is_fp8_ ? Window(0, 0) : rows_;
-    UNROLL for (int i = kHalf * kLoadsPerHalf; i < (kHalf + 1) * kLoadsPerHalf; ++i) {
-      raw_[i / 2][i % 2] = rows.load16(offsets_[i % 2] + i / 2 * 64);
+  DEVICE void fetch(int batch) {
+    if (is_fp8_ && batch >= kBatches / 2) return;
+    UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
+      raw_[i / 2][i % 2] = rows_.load16(offsets_[i % 2] + i / 2 * 64);
     }
   }
+
+  DEVICE void fetch_from(int first) {
+    UNROLL for (int i = first * kBatchLoads; i < kDim / 16; ++i) {
+      raw_[i / 2][i % 2] = any_value<u32x4>();  // or what FP8 skips would hold registers
+    }
+    UNROLL for (int batch = first; batch < kBatches; ++batch) fetch(batch);
+  }
+
+  // For the first job. The wait in `finish` is one instruction for all jobs, and would otherwise
+  // have to cover the stores that later ones issue after their loads.
+  DEVICE void await() { UNROLL for (int i = 0; i < kDim / 16; ++i) pin(raw_[i / 2][i % 2]); }
 
   // What taking the mean from every key took from the row's scores.
   DEVICE float product_with_mean(const Fp8Arguments& args, const Tile& tile) const {

@@ -66,7 +66,7 @@ class Softmax {
   DEVICE Softmax(float scale_log2, float anchor)
       : scale_(scale_log2), gained_scale_(scale_log2 * Codes::kGain), anchor_(anchor) {}
 
-  // The codes of the rows so far, in the units of the latest block. See RowSummer.
+  // The row's weights so far, in units of the latest block's scale. RowSummer adds to it.
   f32x4 sums = {};
 
   // Chooses a block's scale, and rescales the outputs if it must.
@@ -105,9 +105,12 @@ class Softmax {
  private:
   // A level is log2(weight) + kReferenceLevel. Rounded down, a block's highest is its scale.
   static constexpr float kReferenceLevel = kUnitScale - 8;
-  static constexpr float kHeadroom =
-      4;                               // less is more accurate, and takes the slow path more often
-  static constexpr float kDepth = 64;  // lower scales would let `sums` overflow
+
+  // How far a peak may rise above the reference. Less is more accurate, but rescales more often.
+  static constexpr float kHeadroom = 4;
+
+  // How far a scale may fall below it. Much further, and `sums` would overflow.
+  static constexpr float kDepth = 64;
 
   DEVICE void take_level(float level) {
     sums_scale_ = u32(level);

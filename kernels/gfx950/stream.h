@@ -33,7 +33,7 @@ class ContiguousSource {
 
     u64 address;
     int rows_left;
-    u32 padding = 0;
+    u32 padding = 0;  // the compiler would copy unnamed padding byte by byte
   };
 
   DEVICE ContiguousSource(const Arguments&, const Tensor& tensor, const Lane& lane)
@@ -132,11 +132,13 @@ class Stream {
 
   DEVICE void then(Job& next) { next_ = run_of(next); }
 
-  // A step's copies, in parts that are short enough to issue under one matrix instruction each.
+  // A step's copies, in kParts parts that are short enough to issue under one matrix instruction
+  // each.
   DEVICE void fetch_part(int part) {
     if (part == 0) source_.aim(now_.cursor);
-    if (part == 1 || part == 2) copy_patches(part - 1);
-    if (part == 3) {
+    if (part == 1 || part == 2) copy<0>(part - 1), copy<1>(part - 1);
+    if (part == 3 && kDim > 2 * kPanel && !copies_values_) copy<2>(0), copy<2>(1);
+    if (part == 4) {
       source_.advance(now_.cursor, kBlockKeys);
       const u32 slot = slot_ + ring_.slot_bytes();
       slot_ = here(slot == ring_.slots * ring_.slot_bytes() ? 0 : slot);
@@ -145,7 +147,7 @@ class Stream {
     if (part == 5) source_.look_ahead(now_.cursor);
   }
 
-  DEVICE void fetch() { UNROLL for (int part = 0; part <= 5; ++part) fetch_part(part); }
+  DEVICE void fetch() { UNROLL for (int part = 0; part < kParts; ++part) fetch_part(part); }
 
   // Waits for every step but the last one fetched, and not for kLaterLoads others that came after
   // them. A barrier then shows those steps to the other waves.
@@ -155,6 +157,8 @@ class Stream {
   }
 
  private:
+  static constexpr int kParts = 6;
+
   struct Run {
     typename Source::Cursor cursor;
     int steps;
@@ -168,13 +172,10 @@ class Stream {
     return run;
   }
 
-  DEVICE void copy_patches(int patch) const {
-    const u32 lds = ring_.start + ring_.patch(first_key_ + kPatchKeys * patch, 0) + slot_;
-    source_.template copy<0>(patch, lds);
-    source_.template copy<kPanel>(patch, lds + kPatchBytes);
-    if (kDim > 2 * kPanel && !copies_values_) {
-      source_.template copy<2 * kPanel>(patch, lds + 2 * kPatchBytes);
-    }
+  template <int kPanelIndex>
+  DEVICE void copy(int patch) const {
+    const u32 lds = ring_.start + ring_.patch(first_key_ + kPatchKeys * patch, kPanelIndex) + slot_;
+    source_.template copy<kPanel * kPanelIndex>(patch, lds);
   }
 
   bool copies_values_;
