@@ -72,7 +72,6 @@ def main() -> None:
         ("Total", total, {}),
         ("Total without the rotation", total, {"WAVEPAIR_FP8_ROTATE": "off"}),
         ("Total with the mean key removed", total, {"WAVEPAIR_FP8_MEAN_KEY": "remove"}),
-        ("Total with exact P", total, {"WAVEPAIR_FP8_P": "exact"}),
     ]
     if aiter_binaries.find(aiter_binaries.v3_path("gfx950", "fp8", causal=True)):
         rows.insert(2, ("Added by AITER v3", added_by_aiter, {}))

@@ -111,12 +111,13 @@ def _from_bf16(problem: Problem) -> Problem:
 
 def _gfx950_loops() -> list[Case]:
     causal, full = _fp8(32, 16384, causal=True), _fp8(32, 16384)
+    latent = replace(causal, head_dims=(192, 128))
     goals: dict[str, Any] = {"least_busy": 0.84, "most_fixed": 6000, "sensitivity": True}
     alone: dict[str, Any] = {"rival": None, "least_ratio": 0}
     return [
         Case("fp8-causal", "loops", causal, least_ratio=1.40, **goals),
         Case("fp8", "loops", full, aiter_v4, **goals),
-        Case("fp8-mla", "loops", replace(causal, head_dims=(192, 128)), least_busy=0.78, **alone),
+        Case("fp8-mla", "loops", latent, least_busy=0.78, most_fixed=6000, **alone),
         Case("fp8-from-bf16", "loops", _from_bf16(full), **alone),
         Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), **alone),
         Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),

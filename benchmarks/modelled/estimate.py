@@ -155,7 +155,7 @@ def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Cr
     """What a persistent workgroup saves on each further tile, against starting afresh."""
     if not attention_step(contender, problem).queues:
         return 0
-    probe = _small(contender, problem, _FP8_PROBE_KEYS[1], None)
+    probe = _small(contender, replace(problem, real_inputs=False), _FP8_PROBE_KEYS[1], None)
     one, two, four = (
         _cycles(next(_samples(contender, replace(probe, heads=n, kv_heads=n), WHOLE)), chip, crowd)
         for n in (1, 2, 4)

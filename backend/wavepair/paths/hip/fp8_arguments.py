@@ -10,7 +10,7 @@ class Descale(Structure):
 
 
 class Fp8Arguments(Arguments):
-    _fields_ = (  # after the base's
+    _fields_ = (  # type: ignore[assignment]  # ctypes appends them to the base's
         ("k8", Tensor),
         ("v8", Tensor),
         ("scales", Tensor),
