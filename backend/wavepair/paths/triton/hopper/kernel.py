@@ -1,4 +1,4 @@
-"""The Hopper kernel: two warp groups take turns on the matrix unit, and a third moves data.
+"""The Hopper kernel: two warp groups take turns on the matrix unit, and two warps move data.
 
     group 0   QK(j+1) PV(j) | softmax(j+1)  | QK(j+2) PV(j+1) | softmax(j+2)
     group 1   softmax(j)    | QK(j+1) PV(j) | softmax(j+1)    | QK(j+2) PV(j+1)
@@ -44,7 +44,7 @@ def attend(
             (stream_keys, (problem, shared, keys, v, variant)),
             (trade_rows, (problem, shared, q, out, variant)),
         ],
-        [4, 2, 2],  # the warps of all but the first, and then their registers
+        [4, 1, 1],  # the warps of all but the first, and then their registers
         [240, 24, 24],
     )
 

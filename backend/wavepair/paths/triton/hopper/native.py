@@ -7,6 +7,7 @@ does a warp find the maxima, rescale, and exponentiate again.
 
 from typing import Any, NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -21,6 +22,9 @@ from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS, per_row, relab
 from wavepair.paths.triton.hopper.schedule import later_blocks, nth_tile, tile_count
 from wavepair.paths.triton.hopper.transfers import next_slot, release
 from wavepair.paths.triton.numerics import INF, LOG2_E
+
+# Triton 3.9 copies the registers of an asynchronous MMA. Q then spills, unless QK is synchronous.
+_COPIES_OPERANDS = gl.constexpr(not triton.__version__.startswith("3.6."))
 
 
 class Origin(NamedTuple):
@@ -67,11 +71,16 @@ def _turn(group: Group, ring: gl.tuple, q: gl.tensor, p: gl.tensor, acc: gl.tens
     mbarrier.wait(shared.full.index(slot), phase)
     ptx.await_turn(group.half)
     blank = gl.zeros_like(acc)
-    acc = warpgroup_mma(p, v, acc, is_async=True)
-    ptx.give_turn(1 - group.half)
-    # Last and synchronous: newer Tritons copy the registers of an asynchronous MMA, and Q spills.
-    scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False)
-    acc = warpgroup_mma_wait(0, deps=[acc])
+    if _COPIES_OPERANDS:
+        acc = warpgroup_mma(p, v, acc, is_async=True)
+        ptx.give_turn(1 - group.half)
+        scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False)
+        acc = warpgroup_mma_wait(0, deps=[acc])
+    else:
+        scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False, is_async=True)
+        acc = warpgroup_mma(p, v, acc, is_async=True)
+        ptx.give_turn(1 - group.half)
+        scores, acc = warpgroup_mma_wait(0, deps=[scores, acc])
     release(shared.empty.index(slot))
     return scores, acc, next_slot(slot, phase, group.variant.stages)
 
