@@ -60,7 +60,7 @@ def _why_not_ours(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> s
         return "WAVEPAIR_PATH=aiter" if forced == "aiter" else None
     try:
         choice = wavepair.explain(q, k, v, **options)
-    except TypeError as error:  # a cache type that only the framework can read, such as e5m2
+    except (TypeError, ValueError) as error:  # such as a cache in e5m2, which only it can read
         return str(error)
     beats_framework = choice.precision == "fp8" or not hosting.has_aiter()
     if choice.path == "hip" or (choice.path == "triton" and beats_framework):

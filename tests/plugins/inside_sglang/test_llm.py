@@ -168,19 +168,31 @@ def test_a_chosen_layer_stays_in_16_bits(monkeypatch, precisions, setting, expec
     assert precisions() == expected
 
 
-def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by):
+@pytest.mark.parametrize("gathered", [False, True], ids=["paged", "gathered by SGLang"])
+def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, gathered):
+    monkeypatch.setattr(aiter_backend, "is_gfx95_supported", lambda: gathered)
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
     monkeypatch.setenv("WAVEPAIR_PATH", FP8_PATH)
     fp8, one = aiter_backend.fp8_dtype, torch.ones(1)
     batch = batches.batch([256], [44])
     stored = batch._replace(pool_k=(batch.pool_k * 4).to(fp8), pool_v=(batch.pool_v * 2).to(fp8))
     backend, forward_batch = backend_for("aiter", stored, "wavepair_fp8", kv_cache_dtype=fp8)
-    backend._quantize_q_fp8 = lambda q: (q.to(fp8), one)
+    backend._quantize_q_fp8, backend.k_scale = lambda q: (q.to(fp8), one), one
+    backend._asm_context_prefill_indices = lambda *_: (batch.slots[0].long(), starts([300]))
     layer = RadixAttention(2, 128, SCALE, 1, layer_id=0)
     layer.k_scale, layer.v_scale = one / 4, one / 2
     with served_by(**{FP8_PATH: 1}):
         out = backend.forward(batch.q.flatten(1), None, None, layer, forward_batch)
     assert relative_error(out.view_as(batch.q), batch.exact(SCALE)) < FP8_ERROR
+
+
+def test_a_kernel_that_we_do_not_replace_is_counted(served_by):
+    batch = batches.batch([0], [3])
+    backend, forward_batch = backend_for("aiter", batch, use_triton_unified_attention=True)
+    backend._forward_extend_unified = lambda q, *_: q
+    layer = RadixAttention(2, 128, SCALE, 1, layer_id=0)
+    with served_by(framework=1):
+        backend.forward(batch.q.flatten(1), None, None, layer, forward_batch)
 
 
 @pytest.mark.parametrize("sglang_uses_fp8", [False, True])

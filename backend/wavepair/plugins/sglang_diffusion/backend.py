@@ -34,6 +34,10 @@ class WavepairImpl(AttentionImpl):
         **for_other_backends: Any,
     ) -> None:
         hosting.announce("sglang", self.name)
+        for name, unset in (("sinks", [None]), ("window_size", [None, (-1, -1)])):
+            value = for_other_backends.get(name)
+            if isinstance(value, Tensor) or value not in unset:
+                raise wavepair.UnsupportedCallError(f"the diffusion plugin does not pass on {name}")
         self.softmax_scale, self.causal, self.dropout_p = softmax_scale, causal, dropout_p
         self.keep = control.keep_16bit()
         self.precision = control.layer_precision(

@@ -60,13 +60,25 @@ def take_over(backend: Any, host: str, name: str) -> None:
     def forward_extend(
         q: Tensor, k: Tensor, v: Tensor, layer: Any, forward_batch: Any, *rest: Any, **named: Any
     ) -> Any:
-        with ExitStack() as swaps:
-            if forward_batch.forward_mode in _PREFILL_MODES:
-                extend = Extend(name, layer, forward_batch)
-                for owner, attribute, kernel, adapter in kernels:
-                    setattr(owner, attribute, partial(adapter, kernel, extend))
-                    swaps.callback(setattr, owner, attribute, kernel)
+        if forward_batch.forward_mode not in _PREFILL_MODES:
             return stock(q, k, v, layer, forward_batch, *rest, **named)
+        extend, reached = Extend(name, layer, forward_batch), False
+
+        def adapt(adapter: Callable[..., Any], kernel: Any, /, *rest: Any, **named: Any) -> Any:
+            nonlocal reached
+            reached = True
+            return adapter(kernel, extend, *rest, **named)
+
+        with ExitStack() as swaps:
+            for owner, attribute, kernel, adapter in kernels:
+                setattr(owner, attribute, partial(adapt, adapter, kernel))
+                swaps.callback(setattr, owner, attribute, kernel)
+            result = stock(q, k, v, layer, forward_batch, *rest, **named)
+        if not reached:
+            hosting.leave_to_framework(
+                f"SGLang's {host} backend chose a kernel that we leave alone"
+            )
+        return result
 
     backend.forward_extend = forward_extend
 
@@ -82,6 +94,7 @@ def _kernels(backend: Any, host: str) -> list[tuple[Any, str, Callable[..., Any]
     return [
         (aiter_backend, "mha_batch_prefill_func", _aiter_paged),
         (aiter_backend, "flash_attn_varlen_func", _aiter_varlen),
+        (aiter_backend, "flash_attn_varlen_fp8_pertensor_func", _aiter_varlen_fp8),
         (backend, "_mla_fp8_prefill_attn_ps", _aiter_latent_fp8),
     ]
 
@@ -114,6 +127,19 @@ def _aiter_paged(kernel: Callable[..., Any], extend: Extend, *rest: Any, **optio
 def _aiter_varlen(kernel: Callable[..., Any], extend: Extend, *rest: Any, **options: Any) -> Any:
     """Latent attention (MLA) with its keys and values expanded: head dims 192 and 128."""
     return prefill.in_place_of_aiter(kernel, extend.precision, *rest, **options)
+
+
+def _aiter_varlen_fp8(
+    kernel: Callable[..., Any], extend: Extend, *rest: Any, **options: Any
+) -> Any:
+    """An FP8 cache on gfx950, which SGLang has already gathered."""
+    names = ["q", "k", "v", "q_descale", "k_descale", "v_descale"]
+    names += ["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]
+    shared, extras = prefill.split(options, "softmax_scale", "causal")
+    if prefill.left_to_framework(extras):
+        return kernel(*rest, **options)
+    served = prefill.attend(**dict(zip(names, rest, strict=True)), **shared)
+    return kernel(*rest, **options) if served is None else served
 
 
 def _aiter_latent_fp8(
