@@ -30,9 +30,10 @@ def launches(kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None)
     if call.kv_dtype in FP8_DTYPES:
         return _attend(kernel, call, _pack(kernel, call, operands, lse))
     result = []
-    workspace = None
+    workspace = partials = None
     for some, theirs in _batches(call, operands):
-        packed = _pack(kernel, some, theirs, lse)
+        packed = _pack(kernel, some, theirs, lse, partials)
+        partials = packed.partials
         workspace = workspace or _Workspace(kernel, some, theirs)  # the first batch is the largest
         result += workspace.quantize(some, packed)
         result += _attend(kernel, some, workspace.in_place_of_source(some, packed))
@@ -58,7 +59,13 @@ def _batches(call: Call, operands: Operands) -> Iterator[tuple[Call, Operands]]:
         yield call._replace(batch=end - first), theirs
 
 
-def _pack(kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None) -> packing.Packed:
+def _pack(
+    kernel: Kernel,
+    call: Call,
+    operands: Operands,
+    lse: Tensor | None,
+    partials: Tensor | None = None,
+) -> packing.Packed:
     descales = [
         x if x is None or span_bytes(x) < 1 << 32 else x.contiguous()  # offsets have 32 bits
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
@@ -68,7 +75,7 @@ def _pack(kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None) ->
         Descale() if x is None else Descale(x.data_ptr(), 4 * x.stride(0), 4 * x.stride(1))
         for x in descales
     )
-    packed = packing.pack(kernel, call, operands, lse, arguments)
+    packed = packing.pack(kernel, call, operands, lse, arguments, partials)
     arguments.jobs = packed.grid.workgroups
     fill = schedule.most_workgroups(call)
     arguments.workgroups = min(arguments.jobs, fill * -(-arguments.jobs // (fill * _MOST_ROUNDS)))

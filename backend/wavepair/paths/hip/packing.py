@@ -37,6 +37,7 @@ class Packed(NamedTuple):
     arguments: arguments.Arguments
     reads: tuple[Tensor, ...]
     writes: tuple[Tensor, ...]
+    partials: Tensor | None
 
     def launch(self, name: str, workgroups: int, threads: int) -> Launch:
         """With the arguments as they are now."""
@@ -57,14 +58,23 @@ def addressable(call: Call, operands: Operands) -> Operands:
 
 
 def pack(
-    kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None, packed: arguments.Arguments
+    kernel: Kernel,
+    call: Call,
+    operands: Operands,
+    lse: Tensor | None,
+    packed: arguments.Arguments,
+    partials: Tensor | None = None,
 ) -> Packed:
-    """Fills the fields of `packed` that all kernels share. The operands are addressable."""
+    """Fills the fields of `packed` that all kernels share. The operands are addressable.
+
+    `partials` is the workspace of the call's earlier launches, which is used again if it will do.
+    """
     q, k, v, out, starts_q, starts_k, table = operands[:7]
     assert out is not None
     grid = schedule.grid(kernel, call, q.shape[-3])
-    shape = (grid.partials, kernel.tile_rows, _PARTIAL_ROW_FLOATS)
-    partials = q.new_empty(shape, dtype=torch.float32) if grid.partials else None
+    if grid.partials > (0 if partials is None else len(partials)):
+        shape = (grid.partials, kernel.tile_rows, _PARTIAL_ROW_FLOATS)
+        partials = q.new_empty(shape, dtype=torch.float32)
 
     packed.q, packed.k, packed.v, packed.out = map(describe, (q, k, v, out))
     packed.lse, packed.partials = _address(lse), _address(partials)
@@ -81,7 +91,7 @@ def pack(
         )
         packed.k.rows = packed.v.rows = min(table.shape[1] * call.page_size, TOKEN_LIMIT)
     reads = present(q, k, v, starts_q, starts_k, table)
-    return Packed(kernel, grid, packed, reads, present(out, lse, partials))
+    return Packed(kernel, grid, packed, reads, present(out, lse, partials), partials)
 
 
 def describe(x: Tensor) -> arguments.Tensor:
