@@ -88,6 +88,13 @@ def test_without_an_fp8_path_the_call_runs_in_16_bits_and_says_so_once(
     assert sum("no FP8 path on gfx942" in line for line in caplog.messages) == 1
 
 
+def test_a_call_that_leaves_fp8_keeps_the_reason(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    explanation = wavepair.explain(*normal_inputs(4, 4), precision="fp8", softcap=30.0)
+    assert (explanation.path, explanation.precision) == ("torch", "native")
+    assert explanation.declined["hip"].startswith("no support for softcap")
+
+
 def test_threads_get_their_own_results_and_all_are_counted(simulated, served_by):
     problems = [normal_inputs(4, 1500, seed=seed) for seed in range(3)]  # long enough to split
     with served_by(hip=3), ThreadPoolExecutor(3) as pool:

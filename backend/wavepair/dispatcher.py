@@ -62,7 +62,12 @@ def _choose(call: Call, forced: str | None, why_not: _WhyNot) -> Explanation:
             return Explanation(path, call.precision, declined)
         declined[name] = reason
     if call.precision == "fp8" and not forced:
-        return _choose(call._replace(precision="native"), forced, why_not)
+        native = _choose(call._replace(precision="native"), forced, why_not)
+        reasons = {
+            name: why if why == declined[name] else f"{declined[name]}; in 16 bits, {why}"
+            for name, why in native.declined.items()
+        }
+        return Explanation(native.path, native.precision, reasons)
     return Explanation(None, call.precision, declined)
 
 
