@@ -55,7 +55,10 @@ def _in_words(row: Row) -> Row:
     goals = [f"{x} {row[f'target_{x}']:.3g}" for x in ("busy", "ratio") if row[f"target_{x}"]]
     if most := row.get("target_fixed_cycles"):
         goals.append(f"fixed {most:,}")
-    words = {"target": ", ".join(goals), "met": row.get("skipped") or row["met"]}
+    words = {
+        "target": ", ".join(goals),
+        "met": row.get("skipped") or (row["met"] if goals else None),
+    }
     for side in ("", "rival_"):
         if f"{side}lds_bytes_per_mfma" in row:
             lds, l1 = (row[f"{side}{x}_bytes_per_mfma"] for x in ("lds", "l1"))
