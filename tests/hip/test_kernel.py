@@ -130,7 +130,7 @@ def test_a_simulated_call_runs_under_the_strict_checks(monkeypatch):
 def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_size):
     """The checks see only what executes, so between them these calls must execute everything."""
     executed, kernels = Counter(), set()
-    cases = [(1, [3, 400, 70], [200, 400, 0]), (304, [50], [3000]), (304, [3, 3], [64, 1000])]
+    cases = [(1, [3, 400, 70], [200, 400, 0]), (7, [50], [3000]), (304, [3, 3], [64, 1000])]
     for number, (units, q_lengths, k_lengths) in enumerate(cases):
         compute_units(units)
         q, k, v = (x[0] for x in normal_inputs(sum(q_lengths), sum(k_lengths)))
