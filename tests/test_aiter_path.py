@@ -4,16 +4,17 @@ import ast
 import math
 import os
 from importlib.util import find_spec
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 
 import wavepair
-from tests.support import amd, reference
+from tests.support import amd, ragged, reference
+from tests.support.ragged import starts
 from tests.support.reference import normal_inputs, relative_error
-from wavepair.paths import aiter
+from wavepair.paths.aiter import installed, slots
 
 BF16_ROUNDING = 3e-3
 FNUZ = torch.float8_e4m3fnuz
@@ -30,10 +31,6 @@ def gfx942(monkeypatch):
 def mha(gfx942):
     with amd.aiter_stand_in() as module:
         yield module
-
-
-def starts(lengths):
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
 def packed(lens_q, lens_k, **shape):
@@ -62,6 +59,7 @@ OPTIONS = [
     ({"causal": True}, {"causal": True}),
     ({"window_size": (5, 2)}, {"window": (5, 2)}),
     ({"causal": True, "window_size": (3, 0)}, {"causal": True, "window": (3, 0)}),
+    ({"window_size": (99, 99)}, {}),
     ({"softcap": 1.5}, {"softcap": 1.5}),
     ({"alibi_slopes": SLOPES}, {"slopes": SLOPES}),
 ]
@@ -99,32 +97,71 @@ def test_varlen_options_are_honoured(mha, served_by, ours, exact, page_size):
 
 
 def paged(k, v, starts_k, page_size):
-    """Pools of NaN with the sequences in shuffled pages, and a table whose unused part is wild."""
-    width = math.ceil(starts_k.diff().max().item() / page_size)
-    pages = torch.randperm(width * len(starts_k), generator=torch.Generator().manual_seed(0))
-    table = torch.full((len(starts_k) - 1, width), 2**30, dtype=torch.int32)
-    pools = [x.new_full((len(pages), page_size, *x.shape[1:]), math.nan) for x in (k, v)]
-    for sequence, (start, end) in enumerate(pairwise(starts_k.tolist())):
-        for position in range(end - start):
-            index, offset = divmod(position, page_size)
-            table[sequence, index] = page = pages[sequence * width + index]
-            for pool, x in zip(pools, (k, v), strict=True):
-                pool[page, offset] = x[start + position]
-    return *pools, table
+    """With a table whose unused part is wild."""
+    lengths = starts_k.diff()
+    k, v, table = ragged.paged(k, v, lengths.tolist(), page_size)
+    unused = torch.arange(table.shape[1]) * page_size >= lengths[:, None]
+    return k, v, table.masked_fill(unused, 2**30)
 
 
-@pytest.mark.parametrize("head_major", [False, True])
-def test_a_pool_is_read_in_place_unless_its_pages_are_head_major(mha, head_major):
-    q, k, v, lengths = packed([7, 2], [40, 9], heads=2)
-    exact, _ = exact_packed(q, k, v, lengths)
+def head_major(k, v):
+    return [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)]
+
+
+POOLS = {  # how the pools are stored; then AITER's launches, and whether it reads them in place
+    "token-major": (lambda k, v: (k, v), 1, True),
+    "pages of K and V in turn": (lambda k, v: torch.stack([k, v], 1).unbind(1), 1, True),
+    "head-major": (head_major, 2, True),
+    "head-major rows of K and V": (
+        lambda k, v: head_major(torch.cat([k, v], -1), v)[0].chunk(2, -1), 2, True,
+    ),
+    "unlike each other": (lambda k, v: (k, head_major(k, v)[1]), 1, False),
+    "misaligned": (lambda k, v: (k, torch.cat([v[..., :1], v], -1)[..., 1:]), 1, False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("store", "launches", "in_place"), POOLS.values(), ids=POOLS)
+def test_a_pool_is_read_in_place_wherever_slots_can_name_its_rows(mha, store, launches, in_place):
+    q, k, v, lengths = packed([7, 2], [40, 9], heads=4, kv_heads=2)
+    exact, exact_lse = exact_packed(q, k, v, lengths, slopes=SLOPES)
     k, v, table = paged(k, v, lengths["cu_seqlens_k"], 16)
-    if head_major:
-        k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
-    out = wavepair.flash_attn_varlen_func(q, k, v, block_table=table, **lengths)
-    assert relative_error(out, exact) < BF16_ROUNDING
-    [(function, arguments)] = mha.calls
-    assert function == "mha_batch_prefill_func"
-    assert (arguments["k"].data_ptr() == k.data_ptr()) != head_major
+    k, v = store(k, v)
+    out, lse = wavepair.flash_attn_varlen_func(
+        q, k, v, block_table=table, alibi_slopes=SLOPES, return_lse=True, **lengths
+    )
+    assert relative_error(out, exact) < BF16_ROUNDING and relative_error(lse, exact_lse) < 1e-6
+    assert [function for function, _ in mha.calls] == ["mha_batch_prefill_func"] * launches
+    assert (mha.calls[0][1]["k"].data_ptr() == k.data_ptr()) == in_place
+
+
+def test_one_long_sequence_does_not_size_the_slot_list_for_all(mha, monkeypatch):
+    monkeypatch.setattr(slots, "_MOST_PLACES", 2000)
+    lens_q, lens_k = [2, 3, 0, 4, 2, 5, 3], [5, 900, 3, 0, 0, 7, 20]
+    q, k, v, lengths = packed(lens_q, lens_k, heads=4, kv_heads=2)
+    slopes = SLOPES * torch.arange(1, 8)[:, None] / 64
+    exact = [
+        reference.attention(*(x[None] for x in each), slopes=own)
+        for *each, own in zip(
+            q.split(lens_q), k.split(lens_k), v.split(lens_k), slopes, strict=True
+        )
+    ]
+    k, v, table = paged(k, v, lengths["cu_seqlens_k"], 16)
+    lengths["max_seqlen_k"] = 1 << 20  # a loose bound, which the table's width tightens
+    out, lse = wavepair.flash_attn_varlen_func(
+        q, *head_major(k, v), block_table=table, alibi_slopes=slopes, return_lse=True, **lengths
+    )
+    assert relative_error(out, torch.cat([each[0][0] for each in exact])) < BF16_ROUNDING
+    torch.testing.assert_close(lse, torch.cat([each[1][0] for each in exact], 1).float())
+    assert max(len(given["kv_page_indices"]) for _, given in mha.calls) <= 2000 + 256
+
+
+def test_a_table_too_narrow_for_its_lengths_names_no_slot_outside_the_pool(mha):
+    q, k, v, lengths = packed([3, 3], [40, 9])
+    k, v, table = paged(k, v, lengths["cu_seqlens_k"], 16)
+    wavepair.flash_attn_varlen_func(q, k, v, block_table=table[:, :1], **lengths)
+    [(_, given)] = mha.calls
+    assert given["kv_indptr"][-1] <= len(given["kv_page_indices"])
+    assert 0 <= given["kv_page_indices"].min() <= given["kv_page_indices"].max() < len(given["k"])
 
 
 @pytest.mark.parametrize(("rounding", "code"), [("rtne", 0), ("rtna", 1), ("rtz", 2)])
@@ -161,6 +198,13 @@ def test_strided_inputs_are_not_copied_but_misaligned_ones_are(mha):
     assert mha.calls[0][1]["k"].data_ptr() == k.data_ptr()
 
 
+def test_rows_that_overlap_are_copied(mha):
+    q, k, v = normal_inputs(130, 20)
+    q, k, v = q[:, :1].expand_as(q), k.as_strided(k.shape, (0, 64, 128, 1)), v[:, :1].expand_as(v)
+    out = wavepair.flash_attn_func(q, k, v, alibi_slopes=SLOPES[::4])
+    assert relative_error(out, v[:, :1].expand_as(q)) < BF16_ROUNDING
+
+
 ONE = torch.ones(1)
 FP8 = {"q_descale": ONE, "k_descale": ONE, "v_descale": ONE}
 
@@ -180,6 +224,8 @@ FP8 = {"q_descale": ONE, "k_descale": ONE, "v_descale": ONE}
         ({"len_k": 8}, {"window_size": (-1, 8)}, "window_size"),
         ({"len_k": 8}, {"causal": True}, "no keys"),
         ({"len_q": 1}, {"softcap": 5.0}, "2229"),
+        ({}, {"softcap": 5.0, "alibi_slopes": ONE}, "softcap together with alibi_slopes"),
+        ({}, {"causal": True, "alibi_slopes": ONE, "return_lse": True}, "and so the LSE"),
         ({"dtype": torch.float8_e4m3fn}, FP8, "fnuz"),
         ({"dtype": FNUZ}, FP8 | {"return_lse": True}, "return_lse"),
         ({"dtype": FNUZ}, FP8 | {"softcap": 5.0}, "softcap"),
@@ -199,6 +245,8 @@ def test_an_fp8_cache_under_16_bit_queries_is_refused(mha):
 def test_sequences_beyond_32_bit_offsets_are_refused(mha):
     q = normal_inputs(1, 1)[0].expand(1, 1 << 20, 16, 128)
     assert "32-bit" in refusal(q, q, q)
+    q = normal_inputs(1, 1, dtype=FNUZ)[0].expand_as(q)  # it is the output that has 4 GB
+    assert "32-bit" in refusal(q, q[:, :200], q[:, :200], **FP8)
 
 
 @pytest.mark.parametrize(
@@ -254,9 +302,9 @@ def test_the_stand_in_has_the_signatures_of_aiters_source():
         return {
             node.name: ([a.arg for a in node.args.args], list(map(ast.dump, node.args.defaults)))
             for node in ast.parse(path.read_text()).body
-            if isinstance(node, ast.FunctionDef) and node.name in aiter._FUNCTIONS
+            if isinstance(node, ast.FunctionDef) and node.name in installed.FUNCTIONS
         }
 
     ours = signatures(amd.STAND_INS / "aiter/ops/mha.py")
-    assert len(ours) == len(aiter._FUNCTIONS)
+    assert len(ours) == len(installed.FUNCTIONS)
     assert ours == signatures(source)

@@ -46,6 +46,10 @@ def mha_batch_prefill_func(
     assert k.dim() == 3 and block_table is None, "only the one-slot-per-token form is stood in for"
     assert kv_indptr.dtype == kv_page_indices.dtype == torch.int32
     assert k.stride(0) >= k.shape[1] * k.stride(1) and k.stride(1) >= k.shape[2]
+    assert v.stride(0) >= v.shape[1] * v.stride(1) and v.stride(1) >= v.shape[2]
+    assert causal or max(window_size) < 0 or any(0 <= n < max_seqlen_k for n in window_size), (
+        "AITER builds only masked kernels, and then looks for one without a mask"
+    )
     slots = kv_page_indices[: kv_indptr[-1]].long()
     return _packed(call, k[slots], v[slots], kv_indptr)
 
@@ -73,6 +77,9 @@ def _record(name, arguments):
     for x in (arguments[tensor] for tensor in "qkv"):
         assert x.stride(-1) == 1 and x.data_ptr() % 16 == 0
         assert all(stride * x.element_size() % 16 == 0 for stride in x.stride()[:-1])
+        assert x.stride(-3) >= x.shape[-1], "the assembly would read zeros"
+    slopes = arguments.get("alibi_slopes")
+    assert slopes is None or slopes.stride(-1) == 1
     absent = {"logits_soft_cap": 0.0, "return_lse": False}
     absent |= dict.fromkeys(["alibi_slopes", "out", "q_descale", "k_descale", "v_descale"])
     return SimpleNamespace(**absent | arguments)
@@ -89,6 +96,8 @@ def _dense(call):
 def _packed(call, k, v, starts_k):
     out = torch.full((*call.q.shape[:2], v.shape[-1]), torch.nan, dtype=torch.float64)
     lse = out[..., 0].T.clone()
+    if call.out is not None:  # the rows outside every sequence are left alone
+        out.copy_(call.out)
     spans = zip(pairwise(call.cu_seqlens_q.tolist()), pairwise(starts_k.tolist()), strict=True)
     for index, (q_span, k_span) in enumerate(spans):
         rows, keys = slice(*q_span), slice(*k_span)

@@ -1,0 +1,183 @@
+"""AMD's AITER library, for the calls that our kernels lack or would serve more slowly.
+
+AITER picks between hand-written assembly and Composable Kernel (CK) code by itself, and the two
+honour different arguments without saying so. This package follows its source as of August 2026.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavepair import memory
+from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_lse, empty_output
+from wavepair.paths.aiter import limits, slots
+from wavepair.paths.aiter.installed import functions
+from wavepair.paths.aiter.installed import why_absent as why_absent
+from wavepair.paths.aiter.installed import why_unavailable as why_unavailable
+
+BF16_CONVERSION = {"rtne": 0, "rtna": 1, "rtz": 2}  # the values of `how_v3_bf16_cvt`
+
+
+def why_not(call: Call) -> str | None:
+    return limits.why_not(call) or why_unavailable()
+
+
+def run(call: Call, operands: Operands) -> Result:
+    q, k, v = operands[:3]
+    if not call.page_size:
+        k, v = _addressable(k), _addressable(v)
+    operands = operands._replace(q=_addressable(q), k=k, v=v)
+    if call.dtype in FP8_DTYPES:
+        result = _fp8(call, operands)
+    elif call.page_size:
+        result = _paged(call, operands)
+    elif call.varlen:
+        result = _varlen(call, operands)
+    else:
+        result = _dense_as_varlen(call, operands) if call.softcap else _dense(call, operands)
+    if call.varlen:
+        _clear_rows_without_keys(call, operands, result)
+    return result
+
+
+def _addressable(x: Tensor) -> Tensor:
+    """`x`, or a copy if 16-byte loads with 32-bit offsets could not reach all of it.
+
+    The assembly bounds its loads by length times row stride, and reads zeros past that. So rows
+    that overlap, as those of an expanded tensor do, must be copied too.
+    """
+    row_bytes = x.stride(-3) * x.itemsize
+    in_reach = x.is_contiguous() or memory.span_bytes(x) + row_bytes < limits.OFFSET_LIMIT_BYTES
+    return memory.aligned(x) if in_reach and x.stride(-3) >= x.shape[-1] else memory.fresh_copy(x)
+
+
+def _options(call: Call, operands: Operands) -> dict[str, Any]:
+    """What all the 16-bit functions take."""
+    return {
+        "dropout_p": call.dropout_p,
+        "softmax_scale": call.scale,
+        "causal": call.causal,
+        # Its paged function would build a masked kernel for a wider window, and then not find it.
+        "window_size": tuple(-1 if side >= call.len_k else side for side in call.window),
+        "alibi_slopes": operands.alibi_slopes,
+        "deterministic": call.deterministic,
+        "return_lse": call.return_lse,
+    }
+
+
+def _lengths(call: Call, operands: Operands) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": operands.cu_seqlens_q,
+        "max_seqlen_q": call.len_q,
+        "max_seqlen_k": call.len_k,
+    }
+
+
+def _direct_out(operands: Operands) -> Tensor | None:
+    out = operands.out
+    return out if out is not None and out.is_contiguous() and memory.is_aligned(out) else None
+
+
+def _result(returned: Tensor | tuple[Tensor, Tensor]) -> Result:
+    return Result(*returned) if isinstance(returned, tuple) else Result(returned, None)
+
+
+def _dense(call: Call, operands: Operands) -> Result:
+    conversion = BF16_CONVERSION[call.rounding]
+    options = _options(call, operands)
+    return _result(
+        functions().flash_attn_func(*operands[:3], how_v3_bf16_cvt=conversion, **options)
+    )
+
+
+def _varlen(call: Call, operands: Operands) -> Result:
+    returned = functions().flash_attn_varlen_func(
+        *operands[:3],
+        cu_seqlens_k=operands.cu_seqlens_k,
+        logits_soft_cap=call.softcap,
+        how_v3_bf16_cvt=BF16_CONVERSION[call.rounding],
+        out=_direct_out(operands),
+        **_lengths(call, operands),
+        **_options(call, operands),
+    )
+    return _result(returned)
+
+
+def _dense_as_varlen(call: Call, operands: Operands) -> Result:
+    """Only the varlen function has a soft cap."""
+    q, k, v = (x.flatten(0, 1) for x in operands[:3])
+    starts = torch.arange(call.batch + 1, dtype=torch.int32, device=q.device)
+    packed = Operands(
+        q, k, v, None, starts * call.len_q, starts * call.len_k, alibi_slopes=operands.alibi_slopes
+    )
+    out, lse = _varlen(call, packed)
+    rows = call.batch, call.len_q
+    return Result(
+        out.unflatten(0, rows), None if lse is None else lse.unflatten(1, rows).transpose(0, 1)
+    )
+
+
+def _paged(call: Call, operands: Operands) -> Result:
+    """`flash_attn_varlen_func(block_table=...)` is no use: it faults the GPU (ROCm/aiter#4455)."""
+    q, k, v, _, starts_q, starts_k, table, slopes = operands[:8]
+    assert table is not None and starts_q is not None and starts_k is not None
+    out = empty_output(call, operands._replace(out=_direct_out(operands)))
+    lse = empty_lse(q) if call.return_lse else None
+    pools, group = slots.pools(k, v), call.heads // call.kv_heads
+    options = _lengths(call, operands) | _options(call, operands)
+    for sequences, starts, indices in slots.lists(call, pools, table, starts_k):
+        options["cu_seqlens_q"] = starts_q[sequences.start : sequences.stop + 1]
+        for kv_heads, keys, values in pools.head_groups():
+            heads = slice(kv_heads.start * group, kv_heads.stop * group)
+            if slopes is not None:
+                options["alibi_slopes"] = slopes.expand(call.batch, -1)[sequences, heads]
+            returned = functions().mha_batch_prefill_func(
+                q[:, heads],
+                keys,
+                values,
+                kv_indptr=starts,
+                kv_page_indices=indices,
+                logits_soft_cap=call.softcap,
+                out=out[:, heads],
+                **options,
+            )
+            if lse is not None:  # a later list overwrites the rows past this one's
+                earlier = torch.arange(len(q), device=q.device) < starts_q[sequences.start]
+                lse[heads] = lse[heads].where(earlier, returned[1])
+    return Result(out, lse)
+
+
+def _fp8(call: Call, operands: Operands) -> Result:
+    q, k, v = operands[:3]
+    q_descale, k_descale, v_descale = operands.q_descale, operands.k_descale, operands.v_descale
+    assert q_descale is not None and k_descale is not None and v_descale is not None
+    # The assembly takes one q_descale per KV head, and only groups that are powers of two.
+    group = call.heads // call.kv_heads
+    if group == 1 or (group in (2, 4, 8, 16) and q_descale.stride(1) == 0):
+        q_descale = q_descale[:, ::group]
+    else:
+        k, v = (x.view(torch.uint8).repeat_interleave(group, -2).view(x.dtype) for x in (k, v))
+        k_descale, v_descale = (x.repeat_interleave(group, 1) for x in (k_descale, v_descale))
+    tensors = q, k, v, q_descale, k_descale, v_descale
+    options = {"causal": call.causal, "softmax_scale": call.scale}
+    if not call.varlen:
+        return _result(functions().flash_attn_fp8_pertensor_func(*tensors, **options))
+    lengths = _lengths(call, operands) | {"cu_seqlens_k": operands.cu_seqlens_k}
+    return _result(functions().flash_attn_varlen_fp8_pertensor_func(*tensors, **lengths, **options))
+
+
+def _clear_rows_without_keys(call: Call, operands: Operands, result: Result) -> None:
+    """AITER leaves such rows undefined, and only the device knows which they are."""
+    starts_q, starts_k = operands.cu_seqlens_q, operands.cu_seqlens_k
+    assert starts_q is not None and starts_k is not None
+    rows = torch.arange(len(operands.q), device=starts_q.device)
+    sequence, position = slots.locate(rows, starts_q)
+    keys = starts_k.diff()[sequence]
+    empty = keys == 0
+    if (ahead := 0 if call.causal else call.window[1]) >= 0:
+        empty |= position + keys - starts_q.diff()[sequence] + ahead < 0
+    result.out.masked_fill_(empty[:, None, None], 0)
+    if result.lse is not None:
+        result.lse.masked_fill_(empty, -math.inf)
