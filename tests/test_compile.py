@@ -48,11 +48,15 @@ def test_varlen_into_out_compiles(served_by):
     assert torch.equal(*outs)
 
 
-def test_a_model_compiles_with_grad_on_and_only_its_backward_pass_fails(served_by):
+@pytest.mark.parametrize("into", [False, True])
+def test_a_model_compiles_with_grad_on_and_only_its_backward_pass_fails(served_by, into):
+    def attend(q, k):
+        return wavepair.flash_attn_func(q, k, k, out=torch.empty_like(q) if into else None)
+
     q, k, _ = normal_inputs(20, 30)
     k.requires_grad_()
     with served_by(hip=2):
-        out = compiled(wavepair.flash_attn_func)(q, k, k)
+        out = compiled(attend)(q, k)
         assert torch.equal(out, wavepair.flash_attn_func(q, k, k))
     with pytest.raises(RuntimeError, match="no backward pass"):
         out.sum().backward()

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import wavepair
 from tests.support.ragged import starts
@@ -40,9 +42,19 @@ def ids(change):
         ({"dropout_p": None}, "dropout_p must be"),
         ({"softcap": -1.0}, "softcap must be"),
         ({"softmax_scale": math.nan}, "softmax_scale must be"),
-        ({"softmax_scale": ONE}, "softmax_scale must be"),
+        ({"softcap": 1e300}, "softcap must be"),
+        ({"softmax_scale": 1e300}, "softmax_scale must be"),
+        ({"softmax_scale": torch.ones(2)}, "softmax_scale must be"),
         ({"softmax_scale": True}, "softmax_scale must be"),
         ({"causal": "false"}, "causal must be"),
+        ({"causal": 2}, "causal must be"),
+        ({"return_lse": "no"}, "return_lse must be"),
+        ({"deterministic": ([],)}, "deterministic must be"),
+        ({"return_attn_probs": torch.ones(2)}, "return_attn_probs must be"),
+        ({"layout": np.array(["bshd", "bhsd"])}, "layout must be one of"),
+        ({"k": K.to_sparse()}, "k must be a dense tensor"),
+        ({"q": torch.nested.nested_tensor(list(Q), layout=torch.jagged)}, "q must be a dense"),
+        ({"window_size": (-1, -1, 0)}, "window_size must be"),
         ({"window_size": 4}, "window_size must be"),
         ({"window_size": (-2, 0)}, "window_size must be"),
         ({"window_size": (None, None)}, "window_size must be"),
@@ -61,11 +73,15 @@ def ids(change):
         ({"out": Q}, "out overlaps q"),
         ({"q": Q[:, :, :2], "out": V[:, 4:]}, "out overlaps v"),
         ({"out": Q[:1].clone().expand_as(Q)}, "out has strides"),
+        ({"out": torch.inference_mode()(Q.clone)()}, "out was made under torch.inference_mode"),
+        ({"out": Q.clone().requires_grad_()}, "out can be written only under torch.no_grad"),
     ],
     ids=ids,
 )  # fmt: skip
 def test_a_bad_batched_call_is_refused(served_by, change, message):
     before = [x.clone() for x in (Q, K, V)]
+    for out in (None, torch.empty_like(Q)):  # no earlier call may vouch for this one
+        wavepair.flash_attn_func(Q, K, V, out=out)
     with served_by(), pytest.raises((TypeError, ValueError), match=message):
         wavepair.flash_attn_func(**{"q": Q, "k": K, "v": V, **change})
     assert all(map(torch.equal, before, (Q, K, V)))
@@ -79,7 +95,8 @@ def test_a_bad_batched_call_is_refused(served_by, change, message):
         ({"cu_seqlens_q": None}, "cu_seqlens_q must be a tensor"),
         ({"cu_seqlens_k": starts([3, 7]).long()}, "cu_seqlens_k has dtype torch.int64"),
         ({"cu_seqlens_k": starts([10])}, r"cu_seqlens_k has shape \(2,\)"),
-        ({"max_seqlen_q": torch.tensor(4)}, "max_seqlen_q must be an int"),
+        ({"max_seqlen_q": torch.tensor(4.0)}, "max_seqlen_q must be an int"),
+        ({"max_seqlen_q": True}, "max_seqlen_q must be an int"),
         ({"max_seqlen_k": -1}, "max_seqlen_k must be an int"),
         ({"max_seqlen_k": 2**31 - 1}, "max_seqlen_k has 2147483647 tokens"),
         ({"layout": "bhsd"}, "layout must be one of"),
@@ -108,6 +125,27 @@ def test_a_size_beyond_the_limits_is_refused_at_once(served_by, shape, message):
         wavepair.flash_attn_func(x, x, x)
 
 
+@pytest.mark.parametrize("wrap", [np.array, lambda x: np.array(x)[()], torch.tensor])
+def test_scalars_may_come_from_numpy_or_torch(wrap):
+    tensors = Q[0], K[0], V[0], starts([2, 4]), starts([3, 7])
+    scalars = 4, 7, 0.0, 0.5, True, [3, 0]
+    expected = wavepair.flash_attn_varlen_func(*tensors, *scalars)
+    assert torch.equal(wavepair.flash_attn_varlen_func(*tensors, *map(wrap, scalars)), expected)
+
+
+def test_none_means_the_default_where_flash_attn_allows_it():
+    names = "softmax_scale causal window_size alibi_slopes deterministic return_attn_probs"
+    out = wavepair.flash_attn_func(Q, K, V, **dict.fromkeys(names.split()))
+    assert torch.equal(out, wavepair.flash_attn_func(Q, K, V))
+
+
+def test_out_may_not_overlap_the_lengths():
+    out = torch.empty_like(Q[0])
+    lengths = out.view(torch.int32)[0, 0, :2].copy_(starts([6]))
+    with pytest.raises(ValueError, match="out overlaps cu_seqlens_q"):
+        wavepair.flash_attn_varlen_func(Q[0], K[0], V[0], lengths, starts([10]), 6, 10, out=out)
+
+
 def test_out_may_share_a_fused_buffer_with_the_inputs():
     fused = torch.stack([*normal_inputs(6, 6, heads=2, dim=16), torch.zeros(1, 6, 2, 16)], dim=2)
     q, k, v, out = fused.bfloat16().unbind(2)
@@ -132,16 +170,45 @@ def test_empty_inputs_need_no_path(served_by, len_q, len_k):
     assert torch.equal(lse, torch.full((2, 4, len_q), -math.inf))
 
 
+def test_an_empty_batch_and_an_empty_table_need_no_path(served_by):
+    table = torch.zeros(1, 0).int()
+    with served_by():
+        assert wavepair.flash_attn_func(Q[:0], K[:0], V[:0]).shape == Q[:0].shape
+        out = wavepair.flash_attn_varlen_func(
+            Q[0], K, V, starts([6]), starts([0]), 6, 1, block_table=table
+        )
+    assert torch.equal(out, torch.zeros_like(Q[0]))
+
+
 def test_a_window_wider_than_int32_is_no_window():
-    out = wavepair.flash_attn_func(Q, K, V, window_size=(2**40, 2**31))
+    out = wavepair.flash_attn_func(Q, K, V, window_size=(2**70, 2**31))
     assert torch.equal(out, wavepair.flash_attn_func(Q, K, V))
 
 
-def test_forward_works_with_grad_on_and_backward_says_why_not():
-    out = wavepair.flash_attn_func(Q, K.clone().requires_grad_(), V)
-    assert torch.equal(out, wavepair.flash_attn_func(Q, K, V))
-    with pytest.raises(RuntimeError, match="no backward pass, but q, k or v requires grad"):
+@pytest.mark.parametrize("name", ["q", "k", "v", "alibi_slopes"])
+@pytest.mark.parametrize("into", [False, True])
+def test_forward_works_with_grad_on_and_backward_says_why_not(name, into):
+    arguments = {"q": Q, "k": K, "v": V, "alibi_slopes": torch.ones(4)}
+    expected = wavepair.flash_attn_func(**arguments)
+    arguments[name] = arguments[name].clone().requires_grad_()
+    buffer = torch.empty_like(Q) if into else None
+    out = wavepair.flash_attn_func(**arguments, out=buffer)
+    assert torch.equal(out, expected) and (out is buffer) == into
+    with pytest.raises(RuntimeError, match="no backward pass, but q, k, v or another input"):
         out.sum().backward()
+
+
+def test_no_gradient_flows_to_what_out_held_before():
+    out = Q.clone().requires_grad_() * 2
+    wavepair.flash_attn_func(Q, K, V, out=out)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forward_mode_derivative_is_refused():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        wavepair.flash_attn_func(forward_ad.make_dual(Q, Q), K, V)
 
 
 def test_autocast_changes_neither_types_nor_values():
@@ -154,6 +221,18 @@ def test_autocast_changes_neither_types_nor_values():
         )
 
 
-def test_explain_does_not_drop_a_lone_cu_seqlens_k():
-    with pytest.raises(TypeError, match="cu_seqlens_q must be a tensor"):
-        wavepair.explain(Q[0], K[0], V[0], cu_seqlens_k=starts([10]))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"cu_seqlens_k": starts([10]), "max_seqlen_q": 6, "max_seqlen_k": 10},
+            "cu_seqlens_q must",
+        ),
+        ({"cu_seqlens_q": starts([6]), "cu_seqlens_k": starts([10])}, "max_seqlen_q must"),
+        ({"casual": True}, "unknown option 'casual'; did you mean causal"),
+    ],
+    ids=ids,
+)
+def test_explain_neither_drops_nor_invents_an_option(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wavepair.explain(Q[0], K[0], V[0], **options)

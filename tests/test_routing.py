@@ -3,7 +3,7 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import config, paths, routing
+from wavepair import paths, routing
 from wavepair.request import Request
 
 
@@ -14,8 +14,8 @@ def rules(monkeypatch):
     monkeypatch.setattr(paths.load("aiter"), "why_not", lambda call: "no" if call.causal else None)
 
     def install(*rows):
-        table = [{"path": a, "to": b, "reason": "a test", "when": when} for a, b, when in rows]
-        monkeypatch.setitem(config.table("routing"), "yield", table)
+        table = [routing.Yield(a, b, "a test", when) for a, b, when in rows]
+        monkeypatch.setattr(routing, "rules", lambda: table)
 
     return install
 

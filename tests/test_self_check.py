@@ -134,7 +134,7 @@ def test_a_repeated_call_does_no_checking_at_all(hip_runs, monkeypatch, served_b
 
 def test_each_device_is_checked(hip_runs):
     call = Request(*normal_inputs(4, 4)).describe()
-    assert self_check.passes("hip", call, torch.device("cpu", 0))
+    self_check.run("hip", call, torch.device("cpu", 0))
     assert not self_check.is_due("hip", call, torch.device("cpu", 0))
     assert self_check.is_due("hip", call, torch.device("cpu", 1))
 

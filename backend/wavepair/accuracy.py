@@ -19,4 +19,4 @@ def exact(call: Call, operands: Operands) -> Result:
 def relative_error(result: Tensor, exact: Tensor, dim: int | None = None) -> float:
     """Relative L2 error: of the whole, or of the worst vector along `dim`."""
     distance = (result.double() - exact).norm(dim=dim)
-    return (distance / exact.norm(dim=dim)).max().item()
+    return (distance / exact.norm(dim=dim)).where(distance != 0, 0).max().item()

@@ -8,6 +8,7 @@ from torch import Tensor
 from wavepair.devices import Chip
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+LAYOUTS = ("bshd", "bhsd")
 ROUNDINGS = ("rtne", "rtna", "rtz")
 PRECISIONS = ("native", "fp8")
 TOKEN_LIMIT = 1 << 30  # every length is below it, so kernels may add two in signed 32 bits

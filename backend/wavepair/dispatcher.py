@@ -1,7 +1,7 @@
 """Gives each call to the first path that accepts it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
@@ -10,16 +10,12 @@ from wavepair import ledger, paths, routing, self_check, settings
 from wavepair.call import Call, Operands, Result
 
 _WhyNot = Callable[[str, Call], str | None]
-_Route = tuple[str, paths.Path, Call]
+_Run = tuple[str, paths.Path, Call]
 _UNCHECKED = "its self-check cannot run in a graph capture; make one such call before capturing"
 
 
 class UnsupportedCallError(RuntimeError):
     """The call is valid, but no permitted path can serve it."""
-
-
-class _CheckDueInCapture(Exception):
-    """Leaves `_route` without a result, since what is chosen for the graph must not be cached."""
 
 
 @dataclass(frozen=True)
@@ -33,17 +29,27 @@ class Explanation:
         return "\n".join([head, *(f"  not {path}: {why}" for path, why in self.declined.items())])
 
 
+@dataclass
+class _Route:
+    choice: Explanation
+    ready: dict[torch.device, _Run] = field(default_factory=dict)  # where no self-check is due
+
+
 def explain(call: Call, forced: str | None) -> Explanation:
+    """Decides afresh."""
     settings.check()
     return _choose(call, forced, _why_not)
 
 
+def recall(call: Call) -> Explanation:
+    """The decision that `dispatch` follows. Plugins ask before every call, so it must be cheap."""
+    choice = _route(call, settings.forced_path()).choice
+    return Explanation(choice.path, choice.precision, dict(choice.declined))
+
+
 def dispatch(call: Call, operands: Operands) -> Result:
     forced, device = settings.forced_path(), operands.q.device
-    try:
-        name, path, call = _route(call, forced, device)
-    except _CheckDueInCapture:
-        name, path, call = _route_in_capture(call, forced, device)
+    name, path, call = _route(call, forced).ready.get(device) or _first_use(call, forced, device)
     result = path.run(call, operands)
     ledger.count(name)
     return result
@@ -81,19 +87,25 @@ def _fastest(name: str, call: Call, declined: dict[str, str], why_not: _WhyNot) 
 
 
 @lru_cache(maxsize=4096)
-def _route(call: Call, forced: str | None, device: torch.device) -> _Route:
-    choice = explain(call, forced)
-    served = call._replace(precision=choice.precision)
-    if choice.path and self_check.is_due(choice.path, served, device):
+def _route(call: Call, forced: str | None) -> _Route:
+    return _Route(explain(call, forced))
+
+
+def _first_use(call: Call, forced: str | None, device: torch.device) -> _Run:
+    route = _route(call, forced)
+    name, served = route.choice.path, call._replace(precision=route.choice.precision)
+    if name and self_check.is_due(name, served, device):
         if self_check.is_capturing(device):
-            raise _CheckDueInCapture
-        if not self_check.passes(choice.path, served, device):
-            _route.cache_clear()  # other calls may have been routed to the same kernel
-            return _route(call, forced, device)
-    return _follow(choice, call, forced)
+            return _in_capture(call, forced, device)  # not remembered, as it is second best
+        self_check.run(name, served, device)
+    if name and self_check.why_disabled(name, served):  # by that check, or by another thread's
+        _route.cache_clear()  # other calls may have been routed to the same kernel
+        return _first_use(call, forced, device)
+    route.ready[device] = run = _follow(route.choice, call, forced)
+    return run
 
 
-def _route_in_capture(call: Call, forced: str | None, device: torch.device) -> _Route:
+def _in_capture(call: Call, forced: str | None, device: torch.device) -> _Run:
     """Passes over unchecked kernels, unless nothing else could be captured."""
 
     def why_not(name: str, call: Call) -> str | None:
@@ -107,7 +119,7 @@ def _route_in_capture(call: Call, forced: str | None, device: torch.device) -> _
     return _follow(choice, call, forced)
 
 
-def _follow(choice: Explanation, call: Call, forced: str | None) -> _Route:
+def _follow(choice: Explanation, call: Call, forced: str | None) -> _Run:
     if choice.path is None:
         setting = f"WAVEPAIR_PATH={forced}: " if forced else ""
         raise UnsupportedCallError(f"{setting}{choice}")

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair import dispatcher, ops, settings, shortcut, validation
-from wavepair.call import Call
+from wavepair import dispatcher, execution, gradients, ops, shortcut, spelling, validation
+from wavepair.options import flag
 from wavepair.request import Request
+
+_OPTIONS = frozenset({*Request._fields[3:], "out", "return_attn_probs"})
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "block_table")
 
 
 def flash_attn_func(
@@ -91,54 +94,43 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Expla
 
     Takes the options of either attention function, by name.
     """
+    if not _OPTIONS.issuperset(options):
+        name = min(options.keys() - _OPTIONS)
+        raise TypeError(f"unknown option {name!r}; {spelling.hint(name, sorted(_OPTIONS))}")
     out = options.pop("out", None)
-    _refuse_probabilities(options.pop("return_attn_probs", False))
+    _refuse_probabilities(options.pop("return_attn_probs", None))
+    varlen = any(options.get(name) is not None for name in _PACKING)
+    for name in ("max_seqlen_q", "max_seqlen_k"):  # routing reads them, so varlen has no default
+        if options.get(name) is None:
+            options[name] = None if varlen else 0
     request = Request(q, k, v, **options)
-    packing = request.cu_seqlens_q, request.cu_seqlens_k, request.block_table
-    varlen = any(x is not None for x in packing)
-    validation.check(request, out, varlen=varlen)
-    return dispatcher.explain(request.describe(), settings.forced_path())
+    call = shortcut.describe(request, out, varlen)
+    return dispatcher.recall(call or validation.check(request, out, varlen=varlen).describe())
 
 
 def _attend(request: Request, out: Tensor | None, return_attn_probs: bool, varlen: bool) -> Any:
-    _refuse_probabilities(return_attn_probs)
-    key = shortcut.key(request, varlen) if out is None else None
-    known = None if key is None else shortcut.recall(key)
-    if known is None:
-        validation.check(request, out, varlen=varlen)
-    q, k, v = request.q, request.k, request.v
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if return_attn_probs is not False:
+        _refuse_probabilities(return_attn_probs)
+    if call := shortcut.describe(request, out, varlen):
+        out, lse = execution.run(request, call, out)
+        return out if lse is None else (out, lse)
+
+    checked = validation.check(request, out, varlen=varlen)
+    if inputs := gradients.tracked(request, out):
+        if out is not None:
+            gradients.tie_in_place(out, inputs)
         with torch.no_grad():
-            results = _launch(request, out, known)
-        inputs = [x.view_as(x) for x in (q, k, v)]  # `torch.compile` refuses one tensor twice
-        results = [_ForwardOnly.apply(x, *inputs) for x in results]
+            results = _through_operator(checked, out)
+        results = [x if x is out else gradients.tie(x, inputs) for x in results]
     else:
-        results = _launch(request, out, known)
-    if known is None and key is not None:
-        shortcut.remember(key, request)
-    return tuple(results) if request.return_lse else results[0]
+        results = _through_operator(checked, out)
+    return tuple(results) if checked.return_lse else results[0]
 
 
-def _launch(request: Request, out: Tensor | None, known: Call | None) -> list[Tensor]:
-    if known is not None:
-        return ops.results(request, known)
+def _through_operator(request: Request, out: Tensor | None) -> list[Tensor]:
     return ops.attention(*request) if out is None else [out, ops.attention_into(out, *request)]
 
 
 def _refuse_probabilities(return_attn_probs: bool) -> None:
-    if return_attn_probs:
+    if flag("return_attn_probs", return_attn_probs):
         raise ValueError("return_attn_probs is not supported; return_lse=True gives the LSE")
-
-
-class _ForwardOnly(torch.autograd.Function):
-    """Ties a result to q, k and v, so that a backward pass fails instead of skipping attention."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.shapes = [x.shape for x in inputs]
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refusal = ops.refuse_backward(gradient)
-        return None, *(refusal.expand(shape) for shape in ctx.shapes)

@@ -1,5 +1,8 @@
 """Where a strided tensor lies in memory."""
 
+from collections.abc import Iterable
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -28,8 +31,12 @@ def span_bytes(x: Tensor) -> int:
     """From the first byte of a tensor that is not empty to just past its last."""
     if x.is_contiguous():
         return x.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size()
+    return _span(x.shape, x.stride()) * x.itemsize
+
+
+@lru_cache(maxsize=1024)
+def _span(shape: torch.Size, strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def may_overlap_itself(x: Tensor) -> bool:
@@ -41,10 +48,20 @@ def may_overlap_itself(x: Tensor) -> bool:
     return False
 
 
-def may_overlap(a: Tensor, b: Tensor) -> bool:
-    """False only if no byte is shared. Slices of one fused buffer are told apart."""
-    gap = b.data_ptr() - a.data_ptr()
-    if abs(gap) >= span_bytes(a if gap > 0 else b) or 0 in (a.numel(), b.numel()):
+def first_overlap(a: Tensor, others: Iterable[Tensor | None]) -> int | None:
+    """The index of the first that may share a byte with `a`."""
+    start, span = a.data_ptr(), span_bytes(a)
+    for index, b in enumerate(others):
+        if b is not None:
+            gap = b.data_ptr() - start
+            if (gap < span if gap > 0 else -gap < span_bytes(b)) and _may_collide(a, b, gap):
+                return index
+    return None
+
+
+def _may_collide(a: Tensor, b: Tensor, gap: int) -> bool:
+    """For tensors whose spans meet. Slices of one fused buffer are told apart."""
+    if 0 in (a.numel(), b.numel()):
         return False
     periods = {stride * x.element_size() for x in (a, b) for stride in x.stride() if stride}
     return not any(

@@ -1,16 +1,15 @@
-"""The `torch.library` operators through which a call travels, unless `shortcut` knows it.
+"""The `torch.library` operators through which a call travels, unless it takes the `shortcut`.
 
 Dispatch happens inside them, at run time, so a compiled graph routes and counts as eager code does.
 """
 
-import math
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from wavepair import dispatcher, memory
-from wavepair.call import Call, Operands, Result, empty_lse, empty_output, output_dtype
+from wavepair import execution
+from wavepair.call import empty_lse, output_dtype
 from wavepair.request import Request
 
 _REQUEST_SCHEMA = (
@@ -22,45 +21,16 @@ _REQUEST_SCHEMA = (
 )
 
 
-def results(request: Request, call: Call) -> list[Tensor]:
-    """What the `attention` operator returns."""
-    out, lse = _serve(request, call, None)
-    return [out.contiguous()] if lse is None else [out.contiguous(), lse]
-
-
 def _attention(*arguments: Any) -> list[Tensor]:
     request = Request(*arguments)
-    return results(request, request.describe())
+    out, lse = execution.run(request, request.describe(), None)
+    return [out] if lse is None else [out, lse]
 
 
 def _attention_into(out: Tensor, *arguments: Any) -> Tensor:
     request = Request(*arguments)
-    _check_writable(out, request)
-    result, lse = _serve(request, request.describe(), out)
-    if result.data_ptr() != out.data_ptr():
-        out.copy_(result)
+    _, lse = execution.run(request, request.describe(), out)
     return out.new_empty(0) if lse is None else lse
-
-
-def _serve(request: Request, call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    operands = request.operands(call, out)
-    empty = 0 in (operands.q.numel(), operands.k.numel(), call.batch, call.len_q, call.len_k)
-    result, lse = _no_keys(call, operands) if empty else dispatcher.dispatch(call, operands)
-    wanted = lse.contiguous() if call.return_lse and lse is not None else None
-    return request.token_major(result), wanted
-
-
-def _no_keys(call: Call, operands: Operands) -> Result:
-    return Result(empty_output(call, operands).zero_(), empty_lse(operands.q).fill_(-math.inf))
-
-
-def _check_writable(out: Tensor, request: Request) -> None:
-    """Addresses exist only at run time, so this is not part of `validation`."""
-    if not out.is_contiguous() and memory.may_overlap_itself(out):
-        raise ValueError(f"out has strides {out.stride()}, so its elements share memory")
-    for name, x in (("q", request.q), ("k", request.k), ("v", request.v)):
-        if memory.may_overlap(out, x):
-            raise ValueError(f"out overlaps {name} in memory")
 
 
 def _attention_shapes(*arguments: Any) -> list[Tensor]:
@@ -78,7 +48,7 @@ def _attention_into_shapes(out: Tensor, *arguments: Any) -> Tensor:
 def _refuse_backward(gradient: Tensor) -> NoReturn:
     """An operator, since `torch.compile` traces the backward pass even if it will never run."""
     raise RuntimeError(
-        "wavepair has no backward pass, but q, k or v requires grad; "
+        "wavepair has no backward pass, but q, k, v or another input requires grad; "
         "run under torch.no_grad(), or train with another backend"
     )
 

@@ -1,12 +1,20 @@
 """The arguments of a public call, gathered in the order of the custom operator's schema."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
 
 from wavepair import devices
-from wavepair.call import TOKEN_LIMIT, Call, Operands
+from wavepair.call import Call, Operands
+from wavepair.memory import fresh_copy
+
+TENSOR_NAMES = (
+    *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "block_table", "alibi_slopes"),
+    *("q_descale", "k_descale", "v_descale"),
+)
+_tensors = attrgetter(*TENSOR_NAMES)
 
 
 class Request(NamedTuple):
@@ -33,11 +41,16 @@ class Request(NamedTuple):
     max_seqlen_k: int = 0
     block_table: Tensor | None = None
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """In the order of `TENSOR_NAMES`."""
+        return _tensors(self)
+
     def token_major(self, x: Tensor) -> Tensor:
         """Views the caller's layout as [B, S, H, D], or the reverse."""
         return x.transpose(1, 2) if self.layout == "bhsd" else x
 
     def describe(self) -> Call:
+        """For a request as `validation.check` returns it."""
         q_shape, k_shape = self.q.shape, self.k.shape
         tokens, heads = (2, 1) if self.layout == "bhsd" else (1, -2)
         if self.cu_seqlens_q is None:
@@ -45,7 +58,7 @@ class Request(NamedTuple):
         else:
             batch = self.cu_seqlens_q.shape[0] - 1
             len_q, len_k = self.max_seqlen_q, self.max_seqlen_k
-        left, right = (-1 if side >= TOKEN_LIMIT else side for side in self.window_size)
+        left, right = self.window_size
         causal = self.causal or right == 0  # the same mask, under the name that more paths know
         return Call(
             chip=devices.chip_of(self.q.device),
@@ -77,14 +90,16 @@ class Request(NamedTuple):
     def operands(self, call: Call, out: Tensor | None) -> Operands:
         q, k, v = _dense_rows(self.q), _dense_rows(self.k), _dense_rows(self.v)
         if self.layout == "bhsd":
-            q, k, v = map(self.token_major, (q, k, v))
-        if out is None and not (call.varlen or call.alibi) and self.k_descale is None:
-            return Operands(q, k, v)  # the commonest case, for host time
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if out is not None:
+            out = self.token_major(out) if out.stride()[-1] == 1 and not out.is_neg() else None
+        if not (call.varlen or call.alibi) and self.k_descale is None:
+            return Operands(q, k, v, out)  # the commonest case, for host time
         return Operands(
             q,
             k,
             v,
-            None if out is None or out.stride(-1) != 1 else self.token_major(out),
+            out,
             None if self.cu_seqlens_q is None else _dense_rows(self.cu_seqlens_q),
             None if self.cu_seqlens_k is None else _dense_rows(self.cu_seqlens_k),
             None if self.block_table is None else _dense_rows(self.block_table),
@@ -96,7 +111,8 @@ class Request(NamedTuple):
 
 
 def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride()[-1] == 1 else x.contiguous()
+    """A negated view is copied too, since its memory has the other sign."""
+    return x if x.stride()[-1] == 1 and not x.is_neg() else fresh_copy(x)
 
 
 def _per_head(descale: Tensor | None, batch: int, heads: int) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ def order() -> list[str]:
     return config.table("routing")["order"]
 
 
+@cache
 def rules() -> list[Yield]:
     return [Yield(**rule) for rule in config.table("routing").get("yield", [])]
 

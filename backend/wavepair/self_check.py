@@ -43,14 +43,14 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def passes(name: str, call: Call, device: torch.device) -> bool:
-    """Checks the kernel that would serve `call`, and remembers the verdict."""
+def run(name: str, call: Call, device: torch.device) -> None:
+    """Checks the kernel that would serve `call`. `why_disabled` then has the verdict."""
     path = paths.load_ours(name)
     assert path
     with _lock:  # a second thread waits for the verdict
-        if why_disabled(name, call):
-            return False
-        if is_due(name, call, device) and (fault := find_fault(path, call, device)):
+        if why_disabled(name, call) or not is_due(name, call, device):
+            return
+        if fault := find_fault(path, call, device):
             kernel = path.kernel_name(call)
             _disabled[name, kernel, call.chip] = f"{kernel} failed its self-check: {fault}"
             ledger.logger.error(
@@ -58,9 +58,8 @@ def passes(name: str, call: Call, device: torch.device) -> bool:
                 "process: %s. Please report this, with the output of `wavepair doctor`.",
                 *(device, call.chip.arch, name, kernel, fault),
             )
-            return False
-        _passed.add((name, sample_of(call), device))
-        return True
+        else:
+            _passed.add((name, sample_of(call), device))
 
 
 def sample_of(call: Call) -> Call:

@@ -17,6 +17,7 @@ _NAMES = (
     "WAVEPAIR_SIMULATE",
     "WAVEPAIR_TUNING",
 )
+_PATHS = config.table("routing")["order"]
 # Kubernetes gives these to every pod beside a service whose name starts with "wavepair".
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
 
@@ -38,7 +39,7 @@ def given() -> dict[str, str]:
 
 
 def forced_path() -> str | None:
-    return _choice("WAVEPAIR_PATH", config.table("routing")["order"])
+    return _choice("WAVEPAIR_PATH", _PATHS)
 
 
 def simulated_arch() -> str | None:

@@ -1,69 +1,86 @@
-"""Lets an eager call that repeats an earlier one skip validation and PyTorch's dispatcher.
+"""Lets an eager call skip PyTorch's dispatcher, and validation too if it repeats an earlier one.
 
-Those two are most of a call's host time. Both depend only on what `key` holds, so a request whose
-key has once been through them is known to pass.
+Those two are most of a call's host time. Validation and `Request.describe` read only what the key
+holds, so a key that has passed once always passes, and always describes the same call.
 """
 
 from collections.abc import Hashable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from wavepair import devices
+from wavepair import devices, gradients, validation
 from wavepair.call import Call
-from wavepair.request import Request
+from wavepair.request import TENSOR_NAMES, Request
 
 _CAPACITY = 4096
-# The operator would convert any other type, or hand it to a tensor subclass.
-_PLAIN = frozenset({Tensor, type(None), bool, int, float, str, tuple})
+_NONE = type(None)
+_TENSOR = (Tensor, Parameter)  # only the operator hands a call to any other subclass
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys([*TENSOR_NAMES, "out"], (*_TENSOR, _NONE)),
+    "q": _TENSOR,
+    "window_size": (tuple, list),
+}
+# Immutable, and compared by value. A length in a tensor, say, may change between calls.
+_SCALAR_TYPES = (bool, int, float, str, _NONE)
+_WINDOW = Request._fields.index("window_size")
 
 _calls: dict[Hashable, Call] = {}
 
 
-def key(request: Request, varlen: bool) -> Hashable | None:
-    """None if the call must go through the operator."""
-    if torch.compiler.is_compiling():
+def describe(request: Request, out: Tensor | None, varlen: bool) -> Call | None:
+    """The call, known to be valid. None if it must go through the operator."""
+    if torch.compiler.is_compiling() or (key := _key(request, out, varlen)) is None:
         return None
-    q, k, v, window = request.q, request.k, request.v, request.window_size
-    types = tuple(map(type, request))
-    others = _other_tensors(types)
-    if others is None or tuple(map(type, window)) != (int, int) or _is_watched(q):
+    if (call := _calls.get(key)) is None:
+        call = validation.check(request, out, varlen=varlen).describe()
+        if request.q.is_meta:  # the operator answers these with shapes alone
+            return None
+        if len(_calls) >= _CAPACITY:
+            _calls.clear()
+        _calls[key] = call
+    return call
+
+
+def _key(request: Request, out: Tensor | None, varlen: bool) -> Hashable | None:
+    values: list[Any] = [*request, out]
+    types = tuple(map(type, values))  # since 1, 1.0 and True are equal
+    places = _tensor_places(types)
+    if places is None or _is_watched(request.q):
         return None
-    options: tuple[object, ...] = request[3:]
-    if others:
-        options = tuple((x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in options)
-    return (
-        varlen, types, options, q.is_cuda or devices.chip_of(q.device),
-        q.shape, q.dtype, q.device, k.shape, k.dtype, k.device, v.shape, v.dtype, v.device,
-    )  # fmt: skip
-
-
-def recall(key: Hashable) -> Call | None:
-    return _calls.get(key)
-
-
-def remember(key: Hashable, request: Request) -> None:
-    if request.q.is_meta:  # the operator answers these with shapes alone
-        return
-    if len(_calls) >= _CAPACITY:
-        _calls.clear()
-    _calls[key] = request.describe()
+    window = values[_WINDOW]
+    if len(window) != 2 or type(window[0]) is not int or type(window[1]) is not int:
+        return None
+    values[_WINDOW] = tuple(window)
+    tracking = torch.is_grad_enabled()
+    for place in places:
+        x = values[place]
+        if (tracking and x.requires_grad) or x.is_nested:
+            return None
+        values[place] = x.shape, x.dtype, x.device, x.layout
+    q = request.q
+    return varlen, q.is_cuda or devices.chip_of(q.device), types, *values
 
 
 @cache
-def _other_tensors(types: tuple[type, ...]) -> int | None:
-    """How many there are beside q, k and v. None unless every argument has a plain type."""
-    expected = types[:3] == (Tensor,) * 3 and types[Request._fields.index("window_size")] is tuple
-    return types.count(Tensor) - 3 if expected and _PLAIN.issuperset(types) else None
+def _tensor_places(types: tuple[type, ...]) -> tuple[int, ...] | None:
+    """Among a request's fields and then `out`. None unless every argument has a plain type."""
+    for name, kind in zip([*Request._fields, "out"], types, strict=True):
+        if kind not in _TYPES.get(name, _SCALAR_TYPES):
+            return None
+    return tuple(place for place, kind in enumerate(types) if issubclass(kind, Tensor))
 
 
 def _is_watched(q: Tensor) -> bool:
-    """Whether a tracer, a mode or the profiler expects to see the operator."""
+    """Whether a tracer, a mode, autograd or the profiler expects to see the operator."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch.overrides.has_torch_function_unary(q)
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
+        or gradients.in_forward_mode()
     )

@@ -3,24 +3,20 @@
 `check` reads only shapes, types and options, so `torch.compile` can trace it.
 """
 
-import math
-from numbers import Integral, Real
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from wavepair.call import FP8_DTYPES, PRECISIONS, ROUNDINGS, TOKEN_LIMIT, output_dtype
+from wavepair import options
+from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, output_dtype
 from wavepair.request import Request
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, *FP8_DTYPES)
-_INTEGRAL: tuple[Any, ...] = (int, Integral, torch.SymInt)
-_REAL = (float, int, Real, torch.SymFloat)
 _ROW_LIMIT = 1 << 31  # keeps tile numbers and grids within 32 bits
 
 
-def check(request: Request, out: Tensor | None, *, varlen: bool) -> None:
-    _check_options(request, varlen)
+def check(request: Request, out: Tensor | None, *, varlen: bool) -> Request:
+    """Returns the request with its options as plain values."""
+    request = options.plain(request, varlen)
     _check_types(request)
     batch = _check_varlen_shapes(request) if varlen else _check_batched_shapes(request)
     heads, kv_heads = _check_heads(request)
@@ -32,31 +28,7 @@ def check(request: Request, out: Tensor | None, *, varlen: bool) -> None:
     if out is not None:
         _check_tensor("out", out, request.q, output_dtype(request.q.dtype))
         _check_shape("out", out, (*request.q.shape[:-1], request.v.shape[-1]))
-
-
-def _check_options(request: Request, varlen: bool) -> None:
-    _check_choice("layout", request.layout, ("bshd",) if varlen else ("bshd", "bhsd"))
-    _check_choice("precision", request.precision, PRECISIONS)
-    _check_choice("rounding", request.rounding, ROUNDINGS)
-    dropout_p, softcap, scale = request.dropout_p, request.softcap, request.softmax_scale
-    if not (isinstance(dropout_p, _REAL) and 0 <= dropout_p < 1):
-        raise ValueError(f"dropout_p must be a number in [0, 1), not {dropout_p!r}")
-    if not (isinstance(softcap, _REAL) and 0 <= softcap < math.inf):
-        raise ValueError(f"softcap must be a finite number, 0 or more, not {softcap!r}")
-    # FlashAttention-3's order, (q, k, v, softmax_scale, causal), would put a bool here.
-    is_number = isinstance(scale, _REAL) and not isinstance(scale, bool)
-    if scale is not None and not (is_number and -math.inf < scale < math.inf):
-        raise ValueError(f"softmax_scale must be a finite number or None, not {scale!r}")
-    if not isinstance(request.causal, int):
-        raise ValueError(f"causal must be a bool, not {request.causal!r}")
-    window = request.window_size
-    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not (is_pair and _is_int(window[0], -1) and _is_int(window[1], -1)):
-        raise ValueError(f"window_size must be two ints, each -1 or more, not {window!r}")
-
-
-def _is_int(x: Any, least: int) -> bool:
-    return isinstance(x, _INTEGRAL) and x >= least
+    return request
 
 
 def _check_sizes(request: Request) -> None:
@@ -108,9 +80,6 @@ def _check_varlen_shapes(request: Request) -> int:
     if starts_q.dim() != 1 or starts_q.shape[0] == 0:
         raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(starts_q.shape)}")
     _check_shape("cu_seqlens_k", starts_k, tuple(starts_q.shape))
-    for name, n in (("max_seqlen_q", request.max_seqlen_q), ("max_seqlen_k", request.max_seqlen_k)):
-        if not _is_int(n, 0):
-            raise ValueError(f"{name} must be an int that is not negative, not {n!r}")
     batch = starts_q.shape[0] - 1
     if table is not None:
         _check_tensor("block_table", table, q, torch.int32)
@@ -154,14 +123,13 @@ def _check_descales(request: Request, batch: int, heads: int, kv_heads: int) -> 
             _check_shape(f"{name}_descale", descale, *shapes)
 
 
-def _check_choice(name: str, value: str, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name} must be one of {allowed}, not {value!r}")
-
-
 def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}"
+        )
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
     if dtype is not None and x.dtype != dtype:
@@ -176,5 +144,5 @@ def _check_rank(name: str, x: Tensor, rank: int, meaning: str) -> None:
 
 def _check_shape(name: str, x: Tensor, *allowed: tuple[int, ...]) -> None:
     if not any(x.shape == shape for shape in allowed):
-        expected = " or ".join(str(shape) for shape in allowed)
+        expected = " or ".join(dict.fromkeys(map(str, allowed)))
         raise ValueError(f"{name} has shape {tuple(x.shape)}; expected {expected}")

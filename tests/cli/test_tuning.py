@@ -10,7 +10,7 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import routing, tuning_file
+from wavepair import dispatcher, routing, tuning_file
 from wavepair.tuning_file import Gpu, Route, TuningFileError
 
 SAMPLE = Path(__file__).with_name("tuning-v1.toml")
@@ -31,6 +31,7 @@ def file(tmp_path, monkeypatch):
 
 
 def path_for(tokens=128, heads=16, kv_heads=None, **options):
+    dispatcher._route.cache_clear()
     q, k = (torch.empty(1, tokens, n, 128).bfloat16() for n in (heads, kv_heads or heads))
     return wavepair.explain(q, k, k, **options).path
 

@@ -1,5 +1,6 @@
 """The ways to compute attention. Each is a module here, named in `configs/routing.toml`."""
 
+from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -27,10 +28,12 @@ class OurPath(Path, Protocol):
         """Small calls like the sample that reach every kernel that any other sizes would."""
 
 
+@cache
 def load(name: str) -> Path:
     return cast(Path, import_module(f"{__name__}.{name}"))
 
 
+@cache
 def load_ours(name: str) -> OurPath | None:
     path = load(name)
     return cast(OurPath, path) if hasattr(path, "trials") else None
