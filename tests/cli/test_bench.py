@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from tests.support import amd
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair.cli import bench, plot, timing, workloads
+from wavepair import accuracy
+from wavepair.cli import bench, captures, plot, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
 from wavepair.devices import Chip
@@ -144,6 +145,9 @@ def test_a_models_name_takes_options():
         (["1x0x64"], "'1x0x64' is neither a shape"),
         (["1x2x64,casual"], "unknown option 'casual'; did you mean causal?"),
         (["1x2x64,causal=false"], "causal takes no value"),
+        (["1x2x64,causal="], "causal takes no value"),
+        ([f"1x2x{10**20}"], "is larger than any tensor"),
+        ([f"1x2x64,head_dim={10**20}"], "head_dim takes a whole number from 1 to"),
         (["1x2x64,len_k=-1"], "len_k takes a whole number"),
         (["1x4x64,kv_heads=3"], "4 heads, which is not a multiple of k's 3"),
         (["1x2x64,varlen"], "takes none of varlen"),
@@ -157,6 +161,22 @@ def test_a_bad_argument_is_named(simulated, command, arguments, message):
     assert (status, out) == (2, "") and message in err
 
 
+def test_a_time_limit_that_no_clock_can_hold_is_refused(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command("bench", "--time-limit=1e18")
+    assert "'1e18' is not a number of seconds" in capsys.readouterr().err
+
+
+def test_a_setting_that_only_plugins_read_is_checked_too(command, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "lyer=1")
+    status, _, err = command("bench")
+    assert status == 2 and "WAVEPAIR_KEEP_16BIT" in err
+
+
+def test_an_answer_of_exactly_zero_has_no_error():
+    assert accuracy.relative_error(torch.zeros(4), torch.zeros(4).double()) == 0
+
+
 X = torch.zeros(1, 4, 2, 128, dtype=torch.bfloat16)
 
 
@@ -167,7 +187,10 @@ X = torch.zeros(1, 4, 2, 128, dtype=torch.bfloat16)
         ({"query": X}, "no tensor named q"),
         ({"q": X, "k": X}, "v must be a tensor"),
         ({"q": X, "k": X, "v": X, "is_causal": True}, "unknown key 'is_causal'"),
-        ({"q": X, "k": X, "v": X, "scale": X}, "scale must be one number"),
+        ({"q": X, "k": X, "v": X, "scale": X}, "scale must be a finite"),
+        ({"q": X, "k": X, "v": X, "causal": 0.5}, "causal must be a bool"),
+        ({"a.q": X, "a.k": X, "a.v": X, "causal": True}, "unknown key 'causal'; did you mean a.c"),
+        ({"q": X, "k": X / 0, "v": X}, "k must hold finite values"),
         ({"q": X[0], "k": X, "v": X}, "q must have 4 dimensions"),
         (dict.fromkeys("qkv", X.float()), "must be bfloat16 or float16"),
     ],
@@ -175,4 +198,4 @@ X = torch.zeros(1, 4, 2, 128, dtype=torch.bfloat16)
 def test_a_bad_capture_is_named(tmp_path, contents, message):
     torch.save(contents, tmp_path / "capture.pt")
     with pytest.raises(ValueError, match=message):
-        workloads.captured(tmp_path / "capture.pt", "bshd", GFX942, "rtne")
+        captures.read(tmp_path / "capture.pt", "bshd", GFX942, "rtne")

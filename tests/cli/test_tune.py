@@ -1,6 +1,8 @@
+import os
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -73,6 +75,25 @@ def test_a_file_that_cannot_be_added_to_is_not_overwritten(default_file, command
 def test_a_place_that_cannot_be_written_is_refused_before_any_timing(default_file, command):
     status, _, err = command("tune", "--output", SAMPLE / "tuning.toml")
     assert status == 2 and "not a writable folder" in err and "[1/" not in err
+
+
+def test_a_read_only_file_is_not_replaced(default_file, command, monkeypatch):
+    default_file.parent.mkdir()
+    default_file.write_text(SAMPLE.read_text())
+    monkeypatch.setattr(os, "access", lambda path, mode: path != default_file)  # root may write all
+    status, _, err = command("tune", "1x1x16")
+    assert status == 2 and "read-only" in err and default_file.read_text() == SAMPLE.read_text()
+
+
+def test_ctrl_c_keeps_what_was_measured_even_in_a_file_that_was_empty(
+    default_file, command, monkeypatch
+):
+    measurements = [tune.Measurement({"hip": 2.0, "aiter": 1.0}, "hip", {}), KeyboardInterrupt]
+    monkeypatch.setattr(tune, "measure", mock.Mock(side_effect=measurements))
+    default_file.parent.mkdir()
+    default_file.touch()
+    assert command("tune", "1x1x16", "1x1x32")[0] == 130
+    assert [route.len_q for route in tuning_file.read(default_file).routes] == [16]
 
 
 @pytest.mark.parametrize(("aiter", "first"), [(99.0, "hip"), (97.0, "aiter")])

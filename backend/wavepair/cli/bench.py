@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wavepair import accuracy, dispatcher, paths, routing, samples, self_check, settings
 from wavepair.call import Call, Operands, dtype_name
-from wavepair.cli import display, machine, ours, peers, plot, timing, workloads
+from wavepair.cli import captures, display, machine, ours, peers, plot, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
 from wavepair.cli.worker import ChildError, Worker, one_line
@@ -114,7 +114,7 @@ def _workloads(options: Namespace, here: Machine) -> list[Workload]:
                 "so it takes none of varlen, page_size, fp8, fp8_cache and lse"
             )
     if options.tensors:
-        chosen += workloads.captured(options.tensors, options.layout, here.chip, options.rounding)
+        chosen += captures.read(options.tensors, options.layout, here.chip, options.rounding)
     return chosen
 
 
@@ -126,7 +126,7 @@ def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
         call = call._replace(batch=1, heads=heads, kv_heads=1, len_q=len_q, len_k=len_k)
     if not workload.captured:
         return call, samples.operands(call, here.device)
-    q, k, v = workloads.captured_operands(workload, here.device)[:3]
+    q, k, v = captures.operands(workload, here.device)[:3]
     k, v = (x[: call.batch, : call.len_k, : call.kv_heads] for x in (k, v))
     return call, Operands(q[: call.batch, : call.len_q, : call.heads], k, v)
 

@@ -13,7 +13,7 @@ from wavepair.cli import display, machine, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, Worker, one_line
 from wavepair.paths import aiter
-from wavepair.plugins import control, hosting
+from wavepair.plugins import hosting
 
 # AITER and ROCm have no entry, since no release of either has been run.
 _TESTED = {"torch": ("2.11.0", "2.13.0"), "triton": ("3.6.0",), **hosting.TESTED_VERSIONS}
@@ -34,7 +34,6 @@ _PLUGINS = {
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    control.keep_16bit()
     with Worker(options.time_limit) as worker:
         here = machine.inspect(worker)
     installed = here.versions | {name: machine.version(name) for name in hosting.TESTED_VERSIONS}

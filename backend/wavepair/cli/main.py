@@ -2,22 +2,25 @@
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from wavepair import settings
-from wavepair.call import ROUNDINGS
+from wavepair.call import LAYOUTS, ROUNDINGS
 from wavepair.cli import bench, doctor, machine, tune, workloads
 from wavepair.cli.worker import ChildError
+from wavepair.plugins import control
+
+_MOST_SECONDS = 1_000_000  # a pipe cannot wait much longer
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if the report lists problems, or 2 if the command could not run."""
+    """Returns 0, 1 if the report lists problems, 2 if it could not run, or 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
     try:
         settings.check()
+        control.keep_16bit()
         report = options.command.run(options)
     except (ChildError, OSError, ValueError) as error:
         print(f"wavepair: {error}", file=sys.stderr)
@@ -75,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     add = parsers["bench"].add_argument
     add("--tensors", type=Path, metavar="FILE", help="captured q, k and v, in .pt or .safetensors")
-    add("--layout", choices=("bshd", "bhsd"), default="bshd", help="of the captured tensors")
+    add("--layout", type=str.lower, choices=LAYOUTS, default="bshd", help="of the captured tensors")
     add("--plot", type=Path, metavar="FILE", help="draw speed and error; .png, .svg or .pdf")
     parsers["tune"].add_argument(
         "--output", type=Path, metavar="FILE", help="default: the tuning file that calls read"
@@ -85,8 +88,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _seconds(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) <= _MOST_SECONDS:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds above 0, up to {_MOST_SECONDS}"
+    )

@@ -133,12 +133,14 @@ def _destination(output: Path | None, here: Machine) -> Path:
     folder = next(parent for parent in path.resolve().parents if os.path.exists(parent))
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"cannot write {path}, since {folder} is not a writable folder")
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise ValueError(f"cannot write {path}, since it is read-only or not a file")
     return path
 
 
 def _earlier_routes(path: Path, here: Machine) -> list[Route]:
     """They are kept. A file that cannot be added to is never overwritten."""
-    earlier = tuning.load(path, here.chip) if path.exists() else None
+    earlier = tuning.load(path, here.chip) if path.exists() and path.stat().st_size else None
     if isinstance(earlier, str):
         raise ValueError(f"{earlier}; remove it, or name another file with --output")
     return earlier.routes if earlier else []
