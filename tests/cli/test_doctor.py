@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,14 @@ def test_a_plugin_left_out_and_an_untested_version_are_shown(command, monkeypatc
     assert [plugin["status"] for plugin in report["plugins"]] == ["found", "found", "failed"]
     untested = {row["name"] for row in report["software"] if row["untested"]}
     assert "vllm" in untested and "sglang" not in untested
+
+
+def test_a_reader_that_has_left_is_no_error(command, monkeypatch):
+    monkeypatch.setattr(doctor, "_kernels", lambda *arguments: [])
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, redirect_stdout(pipe):
+        assert command("doctor") == (0, "", "")
 
 
 def test_a_misspelt_setting_stops_the_command(command, monkeypatch):

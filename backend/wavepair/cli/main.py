@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,12 +29,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     if options.json:
-        print(json.dumps(report, indent=2, allow_nan=False))
+        _print(json.dumps(report, indent=2, allow_nan=False))
     else:
-        print(options.command.render(report))
-        for problem in report["problems"]:
-            print(f"PROBLEM: {problem}")
+        problems = (f"PROBLEM: {problem}" for problem in report["problems"])
+        _print("\n".join([options.command.render(report), *problems]))
     return 1 if report["problems"] else 0
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would otherwise try again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
