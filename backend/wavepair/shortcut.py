@@ -5,6 +5,7 @@ holds, so a key that has passed once always passes, and always describes the sam
 """
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,13 @@ _WINDOW = Request._fields.index("window_size")
 _calls: dict[Hashable, Call] = {}
 
 
+@dataclass(eq=False)
+class _Types:
+    """Stands in a key, by its identity, for the arguments' types: 1, 1.0 and True are equal."""
+
+    tensor_places: tuple[int, ...]
+
+
 def describe(request: Request, out: Tensor | None, varlen: bool) -> Call | None:
     """The call, known to be valid. None if it must go through the operator."""
     if torch.compiler.is_compiling() or (key := _key(request, out, varlen)) is None:
@@ -46,32 +54,32 @@ def describe(request: Request, out: Tensor | None, varlen: bool) -> Call | None:
 
 
 def _key(request: Request, out: Tensor | None, varlen: bool) -> Hashable | None:
-    values: list[Any] = [*request, out]
-    types = tuple(map(type, values))  # since 1, 1.0 and True are equal
-    places = _tensor_places(types)
-    if places is None or _is_watched(request.q):
+    key: list[Any] = [*request, out]
+    q, types = request.q, _types(*map(type, key))
+    if types is None or _is_watched(q):
         return None
-    window = values[_WINDOW]
+    window = request.window_size
     if len(window) != 2 or type(window[0]) is not int or type(window[1]) is not int:
         return None
-    values[_WINDOW] = tuple(window)
+    key[_WINDOW] = tuple(window)
     tracking = torch.is_grad_enabled()
-    for place in places:
-        x = values[place]
-        if (tracking and x.requires_grad) or x.is_nested:
+    for place in types.tensor_places:
+        x = key[place]
+        if (tracking and x.requires_grad) or x.is_nested or x.layout is not torch.strided:
             return None
-        values[place] = x.shape, x.dtype, x.device, x.layout
-    q = request.q
-    return varlen, q.is_cuda or devices.chip_of(q.device), types, *values
+        key[place] = x.shape
+        key += x.dtype, x.device
+    key += varlen, types, q.is_cuda or devices.chip_of(q.device)
+    return tuple(key)
 
 
 @cache
-def _tensor_places(types: tuple[type, ...]) -> tuple[int, ...] | None:
-    """Among a request's fields and then `out`. None unless every argument has a plain type."""
+def _types(*types: type) -> _Types | None:
+    """For a request's fields and then `out`. None unless every one is plain."""
     for name, kind in zip([*Request._fields, "out"], types, strict=True):
         if kind not in _TYPES.get(name, _SCALAR_TYPES):
             return None
-    return tuple(place for place, kind in enumerate(types) if issubclass(kind, Tensor))
+    return _Types(tuple(place for place, kind in enumerate(types) if issubclass(kind, Tensor)))
 
 
 def _is_watched(q: Tensor) -> bool:
