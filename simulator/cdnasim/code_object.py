@@ -70,7 +70,7 @@ class Kernel:
         self.has_usual_float_mode = (rsrc1 >> 12) & 0xFF in (0xC0, 0xF0)
         self.clamps_nan_to_zero = bool(rsrc1 >> 21 & 1)  # MODE.DX10_CLAMP
         self.propagates_signalling_nans = bool(rsrc1 >> 23 & 1)  # MODE.IEEE
-        self.saturates_small_floats = bool(rsrc1 >> 26 & 1)  # MODE.FP16_OVFL
+        self.starts_saturating = bool(rsrc1 >> 26 & 1)  # MODE.FP16_OVFL
         self.user_sgprs: int = (rsrc2 >> 1) & 0x1F
         self.user_sgpr_enables: int = properties & 0x7F
         self.workgroup_id_axes = [axis for axis in range(3) if rsrc2 >> (7 + axis) & 1]

@@ -1,7 +1,7 @@
 """The registers of waves that run in lockstep.
 
-Waves at the same instruction, with the same recent history, form a cohort, and one NumPy operation
-executes an instruction for all of them. A branch they disagree on splits the cohort.
+Waves at the same instruction, with the same mode and recent history, form a cohort, and one NumPy
+operation executes an instruction for all of them. A branch they disagree on splits the cohort.
 """
 
 import copy
@@ -42,6 +42,7 @@ class Cohort:
         self.vector = vector  # uint32 [register, wave, lane]
         self.scalar = scalar  # uint32 [register, wave]
         self.scc = np.zeros(len(self.waves), bool)
+        self.saturates = machine.kernel.starts_saturating  # MODE.FP16_OVFL
         self._refresh_active()
 
     @property

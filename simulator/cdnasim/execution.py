@@ -222,7 +222,8 @@ def _check_barrier(waiting: list[_Strand], ended: list[_Strand]) -> None:
 def _merged(strands: list[_Strand]) -> list[_Strand]:
     alike = defaultdict(list)
     for strand in strands:
-        alike[strand.cohort.pc, strand.counters.state, strand.states.state].append(strand)
+        history = strand.counters.state, strand.states.state
+        alike[strand.cohort.pc, strand.cohort.saturates, history].append(strand)
     for first, *others in alike.values():
         if others:
             first.cohort.absorb([other.cohort for other in others])

@@ -20,6 +20,7 @@ class Access(NamedTuple):
     addresses: NDArray[np.int64]  # [waves, lanes], in bytes; LDS addresses are the workgroup's own
     width: int  # bytes per lane
     is_write: bool
+    data: NDArray[np.uint8] | None = None  # [waves, lanes, width], of a write to LDS
 
 
 @dataclass(frozen=True)

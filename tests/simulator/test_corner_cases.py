@@ -18,7 +18,16 @@ MODES = {
     "clang": {},
     "aiter": {"ieee_mode": 0, "dx10_clamp": 0, "float_denorm_mode_32": 0},
     "saturating": {"fp16_overflow": 1},
+    "gfx950": {"arch": "gfx950"},
 }
+OVERFLOW_MODE = "hwreg(HW_REG_MODE, 23, 1)"
+SATURATE = f"s_setreg_imm32_b32 {OVERFLOW_MODE}, 1"
+HUGE, LARGEST = 0x7F000000, 0x7F7FFFFF
+# Every element of A and B is a half of v1, and C is v2.
+MFMA = (
+    "v_mov_b32 v6, v1; v_mov_b32 v7, v1; v_mov_b32 v8, v2; s_nop 1;"
+    "v_mfma_f32_16x16x16_bf16 v[8:11], v[6:7], v[6:7], v[8:11]; s_nop 7; v_mov_b32 v4, v8"
+)
 
 # The code, its inputs in v1-v3 and s20-s22, what lane 0 leaves in v4 (at first OLD), and the mode.
 CASES = [
@@ -50,6 +59,31 @@ CASES = [
     ("v_cvt_pkrtz_f16_f32 v4, v1, v2", [0xBF801FFF, 0x7F000000], 0x7BFFBC00),
     ("v_cvt_pk_fp8_f32 v4, v1, v2", [INF, ONE], 0xAAAA4080),
     ("v_cvt_pk_fp8_f32 v4, v1, v2 op_sel:[0,0,1]", [INF, QUIET_NAN], 0x807FBBBB, "saturating"),
+    (f"{SATURATE}; v_cvt_pk_fp8_f32 v4, v1, v2", [INF, HUGE | MINUS_ZERO], 0xAAAAFF7F),
+    (f"{SATURATE}; v_cvt_pk_fp8_f32 v4, v1, v2", [INF, QUIET_NAN], 0xAAAA7F7E, "gfx950"),
+    (f"s_setreg_b32 {OVERFLOW_MODE}, s20; v_cvt_f16_f32 v4, v2", [1, HUGE], 0x7BFF),
+    (f"s_setreg_b32 {OVERFLOW_MODE}, s20; v_cvt_f16_f32 v4, v2", [2, HUGE], 0x7C00, "saturating"),
+    ("v_cvt_f16_f32 v4, v1", [HUGE | MINUS_ZERO], 0xFBFF, "saturating"),
+    ("v_cvt_f16_f32 v4, v1", [INF], 0x7C00, "saturating"),
+    ("v_add_f16 v4, v1, v1", [0x7BFF], 0x7BFF, "saturating"),
+    ("v_pk_mul_f16 v4, v1, v1", [0x7C007000], 0x7C007BFF, "saturating"),
+    ("v_fma_f16 v4, v1, v1, v1", [0x7000], 0xAAAA7BFF, "saturating"),
+    ("v_fma_mixlo_f16 v4, v1, v1, v1", [HUGE], 0xAAAA7BFF, "saturating"),
+    ("v_mul_f32 v4, v1, v1", [HUGE], INF, "saturating"),
+    ("v_cvt_pk_f16_f32 v4, v1, v2", [HUGE, INF], 0x7C007C00, "gfx950"),
+    (f"{SATURATE}; v_cvt_pk_f16_f32 v4, v1, v2", [HUGE, INF], 0x7C007BFF, "gfx950"),
+    (MFMA, [0x7F007F00, 0], INF),
+    (MFMA, [0x7F007F00, 0], LARGEST, "saturating"),
+    (MFMA, [0x5E005E00, LARGEST], LARGEST, "saturating"),
+    (MFMA, [0x7F807F80, 0], INF, "saturating"),
+    (MFMA, [0x3F803F80, ONE], 0x41880000, "saturating"),
+    # The bytes are 1, 2, -4 and 0.5 in E4M3, and only the scale's exponent counts.
+    ("v_cvt_scalef32_pk_f32_fp8 v[4:5], v1, 1.0", [0x30C84038], ONE, "gfx950"),
+    ("v_cvt_scalef32_pk_f32_fp8 v[6:7], v1, v2 op_sel:[1,0,0]; v_mov_b32 v4, v7",
+     [0x30C84038, 0xC0E00000], TWO, "gfx950"),
+    ("v_cvt_scalef32_pk_bf16_fp8 v4, v1, 0.5 op_sel:[1,0,0]", [0x30C84038], 0x3E80C000, "gfx950"),
+    ("v_cvt_scalef32_pk_f16_fp8 v4, v1, 2.0", [0x30C84038], 0x44004000, "gfx950"),
+    ("v_cvt_scalef32_pk_f16_bf8 v4, v1, 1.0", [0x30C84038], 0x40003800, "gfx950"),
     ("v_add_u16 v4, v1, v2", [0x1FFFF, 3], 2),
     ("v_mad_u16 v4, v1, v2, v3 op_sel:[1,0,0,0]", [0x30000, 5, 1], 0xAAAA0010),
     ("v_fma_f16 v4, v1, 2.0, v1 op_sel:[0,0,0,1]", [0x3C00], 0x4200BBBB),
@@ -108,7 +142,8 @@ CASES = [(*case, "clang")[:4] for case in CASES]
 def kernels(mode):
     setup = "".join(f"s_mov_b32 s2{n}, s1{n}; v_mov_b32 v{n + 1}, s1{n};" for n in range(3))
     store = "s_mov_b64 exec, 1; v_mov_b32 v9, 0; global_store_dword v9, v4, s[8:9]"
-    bodies = {code: f"{setup} v_mov_b32 v4, {OLD}; {code}; {store}" for code, *_ in CASES}
+    codes = [code for code, *_, its_mode in CASES if its_mode == mode]
+    bodies = {code: f"{setup} v_mov_b32 v4, {OLD}; {code}; {store}" for code in codes}
     return from_snippets(bodies, **MODES[mode])
 
 

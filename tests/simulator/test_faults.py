@@ -7,6 +7,7 @@ In a snippet, `<wrong|right>` marks the two versions and `!` the instruction to 
 # ruff: noqa: E501
 
 import re
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -109,7 +110,15 @@ REFUSED = {
     "modifier": "!v_add_f32_e64 v3, v0, v0 <mul:2|>",
     "operand": "!s_mov_b32 s21, <ttmp0|s20>",
     "matrix broadcast": "!v_mfma_f32_16x16x16_f16 v[4:7], v[8:9], v[8:9], 0 <blgp:1|>",
-    "wide matrix result over a factor": "!v_mfma_f32_32x32x8_f16 v[16:31], <v[16:17]|v[8:9]>, v[8:9], 0",
+    # The assembler refuses it. The result is v[16:31], A v[16:17], and C v[18:33] or v[16:31].
+    "wide matrix result over part of its addend": "!.long 0xd3cc0010, <0x044a1110|0x04421110>",
+    "another bit of MODE": "!s_setreg_imm32_b32 hwreg(HW_REG_MODE, <4|23>, 1), 1",
+    "more than one bit of MODE": "!s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, <2|1>), 1",
+    "all of MODE": "!s_setreg_b32 hwreg(HW_REG_MODE<|, 23, 1>), s18",
+    "another hardware register": "!s_setreg_imm32_b32 hwreg(HW_REG_<TRAPSTS|MODE>, 23, 1), 1",
+    "a mode for each wave": "!s_setreg_b32 hwreg(HW_REG_MODE, 23, 1), <s20|s18>",
+    "bf16 overflow under FP16_OVFL": "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), <1|0>; v_mov_b32 v3, 0x7f7fffff; !v_cvt_pk_bf16_f32 v4, v3, v3",
+    "op_sel on a convert's scale": "!v_cvt_scalef32_pk_f32_fp8 v[4:5], v0, v1 op_sel:[<0,1|1,0>,0]",
     "DPP on a reversed opcode": "!v_sub<rev|>_u32_dpp v3, v0, v0 row_mirror",
     "SDWA sign extension": "!v_mov_b32_sdwa v3, v0 dst_sel:BYTE_1 dst_unused:UNUSED_<SEXT|PAD>",
     "indexed buffer": "!buffer_load_dword v3, v1, s[16:19], 0 <idxen|offen>",
@@ -165,3 +174,25 @@ def test_planted_fault(name):
     if check:
         execute(wrong, Check.STRICT & ~check)
     execute(kernels()[name, "right"], Check.STRICT)
+
+
+SAME_PLACE = "v_and_b32 v3, 255, v1; v_mov_b32 v6, 0"
+EQUAL_WRITES = {  # and whether they race even when allowed
+    f"ds_write_b32 v3, v3; {SYNC}; ds_read_b32 v4, v3": False,
+    "ds_write2_b32 v3, v6, v6 offset1:64; ds_write_b8 v3, v6": False,
+    f"s_mov_b32 m0, 0; s_nop 0; {LOAD_TO_LDS}": False,
+    "ds_write_b32 v3, v0": True,
+    "v_and_b32 v4, 64, v0; v_lshlrev_b32 v7, 24, v4; ds_write_b64 v6, v[6:7]": True,
+    "ds_write_b32 v3, v3; s_barrier; ds_write_b32 v3, v6": True,
+    f"{ONLY_WAVE_1}; ds_read_b32 v4, v3; 1: ds_write_b32 v3, v3": True,
+    "s_cmp_eq_u32 s20, 1; s_cbranch_scc1 1f; ds_read_b32 v4, v3; 1: ds_write_b32 v3, v3": True,
+}
+
+
+def test_equal_writes_pass_only_where_allowed():
+    snippets = {body: f"{SETUP} {SAME_PLACE}; {body}" for body in EQUAL_WRITES}
+    for body, kernel in from_snippets(snippets).items():
+        with pytest.raises(LdsRace):
+            execute(kernel, Check.STRICT)
+        with pytest.raises(LdsRace) if EQUAL_WRITES[body] else nullcontext():
+            execute(kernel, Check.STRICT | Check.ALLOW_EQUAL_WRITES)

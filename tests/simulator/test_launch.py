@@ -111,10 +111,16 @@ def test_bad_descriptor(descriptor, reason):
         run(from_snippet("", **descriptor), *np.zeros(4, np.uint64), block=[512])
 
 
-def test_saturating_fp16_is_refused():
-    saturating = from_snippet("v_cvt_f16_f32 v1, v0", fp16_overflow=1)
-    with pytest.raises(cdnasim.UnknownInstruction, match="FP16_OVFL"):
-        run(saturating, *np.zeros(4, np.uint64))
+def test_each_wave_keeps_its_own_mode_across_a_barrier():
+    one_saturates = from_snippet(
+        """v_readfirstlane_b32 s20, v0; s_cmp_eq_u32 s20, 0; s_cbranch_scc1 1f
+        s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1
+        1: .rept 20; s_nop 0; .endr; s_barrier
+        v_cvt_f16_f32 v2, 0x7f000000; v_lshlrev_b32 v1, 1, v0; global_store_short v1, v2, s[8:9]"""
+    )
+    out = np.zeros((2, 64), np.float16)
+    run(one_saturates, out, *np.zeros(3, np.uint64), block=[128])
+    assert out[:, 0].tolist() == [np.inf, 65504]
 
 
 def test_bad_code_objects():

@@ -23,6 +23,7 @@ NEW_SCALAR = "v_readfirstlane_b32 s20, v1"
 DPP = "v_mov_b32_dpp v3, v2 row_mirror"
 LOAD_TO_LDS = "buffer_load_dword v1, s[16:19], 0 offen lds"
 SWAP = "v_permlane32_swap_b32 v2, v3"
+OVERFLOW_MODE = "hwreg(HW_REG_MODE, 23, 1)"
 
 # The first instruction, the second, and the wait states on gfx942 and gfx950 (None: no such pair).
 RULES = [
@@ -79,10 +80,13 @@ RULES = [
     (WIDE_STORE, "v_mov_b32 v7, 0", 2, 2),
     (WIDE_STORE, "ds_read_b32 v7, v1", 1, 1),
     ("buffer_store_dwordx3 v[4:6], v1, s[16:19], 0 offen", "v_mov_b32 v4, 0", 2, 2),
-    ("buffer_store_dwordx4 v[4:7], v1, s[16:19], s20 offen", "v_mov_b32 v4, 0", 0, 0),
+    ("buffer_store_dwordx4 v[4:7], v1, s[16:19], s20 offen", "v_mov_b32 v4, 0", 1, 1),
     ("global_store_dwordx2 v1, v[4:5], s[8:9]", "v_mov_b32 v4, 0", 0, 0),
     ("s_mov_b32 m0, 4", "global_load_lds_dword v1, s[8:9]", 1, 1),
     ("s_mov_b32 m0, 4", LOAD_TO_LDS, 1, 1),
+    (f"s_setreg_imm32_b32 {OVERFLOW_MODE}, 1", f"s_setreg_b32 {OVERFLOW_MODE}, s20", 2, 2),
+    (f"s_setreg_imm32_b32 {OVERFLOW_MODE}, 1", "v_cvt_pk_fp8_f32 v2, v3, v4", 0, 0),
+    ("v_exp_f32 v2, v3", "v_cvt_scalef32_pk_fp8_f32 v2, v3, v4, 1.0 op_sel:[0,0,0,1]", None, 1),
 ]
 CASES = [
     (arch, first, second, needed)

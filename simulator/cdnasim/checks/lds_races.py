@@ -17,7 +17,7 @@ from cdnasim.faults import LdsRace, MissingWaitCount
 from cdnasim.instruction import Instruction
 from cdnasim.memory import IDLE, Access
 
-_NOBODY = -1
+_NOBODY, _SEVERAL = -1, -2  # in place of a wave
 
 
 class _Touch(NamedTuple):
@@ -29,6 +29,15 @@ class _Touch(NamedTuple):
     tickets: NDArray  # how many accesses of this kind the wave had issued, this one included
     width: int
     is_write: bool
+    data: NDArray | None  # a write's bytes, if equal writes are allowed
+
+    def part(self, lanes: NDArray[np.bool_]) -> "_Touch":
+        return self._replace(
+            places=self.places[lanes],
+            waves=self.waves[lanes],
+            tickets=self.tickets[lanes],
+            data=None if self.data is None else self.data[lanes],
+        )
 
     def cells(self, cell_bytes: int) -> NDArray:
         return self.places[:, None] // cell_bytes + np.arange(-(-self.width // cell_bytes))
@@ -61,7 +70,11 @@ class LdsRaces:
             busy = access.addresses != IDLE
             places = (access.addresses + cohort.workgroups[:, None] * self._machine.lds.size)[busy]
             waves = cohort.waves.repeat(busy.sum(axis=1))
-            touch = _Touch(instruction, places, waves, issued[waves], access.width, access.is_write)
+            keep = Check.ALLOW_EQUAL_WRITES in self._checks
+            data = access.data[busy] if keep and access.data is not None else None
+            touch = _Touch(
+                instruction, places, waves, issued[waves], access.width, access.is_write, data
+            )
             self._touches.append(touch)
             if instruction.loads_to_lds:
                 cells = touch.cells(4)
@@ -80,8 +93,7 @@ class LdsRaces:
         for touch in self._touches:
             late = touch.tickets > completed[int(touch.instruction.loads_to_lds), touch.waves]
             if late.any():
-                places, waves, tickets = touch.places[late], touch.waves[late], touch.tickets[late]
-                carried.append(touch._replace(places=places, waves=waves, tickets=tickets))
+                carried.append(touch.part(late))
         self._touches = carried
 
     def _check_own_loads(self, touch: _Touch, loads_in_flight: int) -> None:
@@ -95,23 +107,31 @@ class LdsRaces:
         whole_dwords = all(t.width % 4 == 0 and not (t.places & 3).any() for t in self._touches)
         cell_bytes = 4 if whole_dwords else 1
         writer = np.full(self._bytes // cell_bytes, _NOBODY, np.int16)
-        cells = [touch.cells(cell_bytes) for touch in self._touches]
-        for touch, where in zip(self._touches, cells, strict=True):
+        written = np.empty(len(writer), f"u{cell_bytes}")
+        located = [(touch, touch.cells(cell_bytes)) for touch in self._touches]
+        for touch, where in located:
             if touch.is_write:
                 writer[where] = touch.waves[:, None]
-        for touch, where in zip(self._touches, cells, strict=True):
+            if touch.data is not None:
+                written[where] = touch.data.view(written.dtype)
+        # Writes go first, so that each read meets the marks of those that were allowed.
+        for touch, where in sorted(located, key=lambda pair: not pair[0].is_write):
             other = writer[where]
             clashes = (other != _NOBODY) & (other != touch.waves[:, None])
+            if touch.data is not None:
+                writer[where[clashes]] = _SEVERAL
+                clashes &= written[where] != touch.data.view(written.dtype)
             if clashes.any():
                 lane, offset = np.argwhere(clashes)[0]
-                place = where[lane, offset] * cell_bytes
-                raise self._race(touch, touch.waves[lane], other[lane, offset], place)
+                raise self._race(touch, touch.waves[lane], where[lane, offset] * cell_bytes)
 
-    def _race(self, touch: _Touch, wave: int, writer: int, place: int) -> LdsRace:
-        write = next(
-            other
-            for other in self._touches
-            if other.is_write and (other.cells(1)[other.waves == writer] == place).any()
+    def _race(self, touch: _Touch, wave: int, place: int) -> LdsRace:
+        write, writer = next(
+            (other, writer)
+            for other in reversed(self._touches)
+            if other.is_write
+            for writer in other.waves[(other.cells(1) == place).any(axis=1)]
+            if writer != wave
         )
         count = self._machine.waves_per_workgroup
         return LdsRace(

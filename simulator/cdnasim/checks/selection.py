@@ -14,3 +14,7 @@ class Check(Flag):
     # Wait states to the letter of the manuals, without the slack that AITER's kernels take.
     NO_SLACK = auto()
     STRICT = ALL | NO_SLACK
+
+    # Waves may write equal bytes to one place in LDS, as Triton's do for a replicated tensor.
+    # Bytes can also be equal by chance, so no preset includes this.
+    ALLOW_EQUAL_WRITES = auto()

@@ -2,7 +2,7 @@
 
 The rules are sections 4.5 and 7.5 of the CDNA3 manual, and 4.5 and 7.6 of CDNA4's. An instruction
 is one wait state, and `s_nop n` is n % 16 + 1. Code that is proven on hardware undercuts a few of
-them, which `_slack` allows unless the check is strict. The rules for `s_setreg`, `s_movrel`, dot
+them, which `_slack` allows unless the check is strict. The rules for `s_getreg`, `s_movrel`, dot
 products and fp32 or fp64 matrices are left out, as are those instructions.
 """
 
@@ -41,7 +41,7 @@ class WaitStates:
 def _check(arch: str, strict: bool, history: tuple[Instruction, ...], second: Instruction) -> None:
     distance = 0
     for age, first in enumerate(history):
-        if first.touches & (second.touches | EXEC_MASK):
+        if first.touches & (second.touches | EXEC_MASK) or _sets_mode(first):
             for needed, cause in _rules(arch, first, second):
                 if distance < needed - (0 if strict else _slack(first, history[:age], second)):
                     raise MissingWaitState(
@@ -75,8 +75,14 @@ def _rules(arch: str, first: Instruction, second: Instruction) -> Iterator[Rule]
         yield from _after_scalar_result(first, second)
     elif first.unit is Unit.VMEM:
         yield from _after_store(first, second)
+    elif _sets_mode(first) and _sets_mode(second):
+        yield 2, "a second write to MODE"
     elif first.writes & M0_MASK and second.loads_to_lds:
         yield 1, "a load to LDS through a new M0"  # the manuals omit buffer loads; LLVM pads them
+
+
+def _sets_mode(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith("s_setreg")  # any other register is refused
 
 
 def _after_matrix(arch: str, first: Instruction, second: Instruction) -> Iterator[Rule]:
@@ -159,8 +165,8 @@ def _after_store(first: Instruction, second: Instruction) -> Iterator[Rule]:
     if not first.opcode.endswith(("store_dwordx3", "store_dwordx4")):
         return
     is_buffer = first.opcode.startswith("buffer")
-    if is_buffer and first.operands[3].kind is Kind.SCALAR:
-        return
+    # The manuals exempt a store with a scalar offset, but hardware needs 1 (LLVM PR 197267).
+    delayed = is_buffer and first.operands[3].kind is Kind.SCALAR
     if second.writes & first.operands[0 if is_buffer else 1].mask:
         is_alu = second.unit in (Unit.VALU, Unit.MATRIX)
-        yield (2 if is_alu else 1), "overwriting a wide store's data"
+        yield (2 if is_alu else 1) - delayed, "overwriting a wide store's data"

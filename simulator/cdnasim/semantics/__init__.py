@@ -14,6 +14,7 @@ from cdnasim.semantics import (  # noqa: F401
     halves,
     lds,
     matrix,
+    mode,
     packed,
     scalar,
     vector,

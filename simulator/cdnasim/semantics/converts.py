@@ -5,8 +5,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cdnasim.cohort import Cohort
+from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction
-from cdnasim.semantics import lanewise
+from cdnasim.semantics import lanewise, mode
 from cdnasim.semantics.lanewise import define
 from cdnasim.semantics.numbers import float_type, saturated
 from cdnasim.semantics.registry import opcode
@@ -38,11 +39,26 @@ define(
     "b32 f32 f32",
     lambda a, b: _pair(_half_toward_zero(a), _half_toward_zero(b), np.float16),
 )
-define("v_cvt_pk_bf16_f32", "b32 f32 f32", lambda a, b: _pair(a, b, ml_dtypes.bfloat16))
-define("v_cvt_pk_f16_f32", "b32 f32 f32", lambda a, b: _pair(a, b, np.float16))
 define("v_pack_b32_f16", "b32 f16 f16", lambda a, b: _pair(a, b, np.float16))
 for _byte in range(4):
     define(f"v_cvt_f32_ubyte{_byte}", "f32 u32", lambda x, n=_byte: x >> 8 * n & 0xFF)
+
+
+@opcode("v_cvt_pk_bf16_f32", "v_cvt_pk_f16_f32")
+def _pack_sixteen_bit_floats(cohort: Cohort, instruction: Instruction) -> None:
+    values = lanewise.read_sources(cohort, instruction, [np.float32] * 2)
+    write_sixteen_bit_floats(cohort, instruction, values)
+
+
+def write_sixteen_bit_floats(
+    cohort: Cohort, instruction: Instruction, values: list[NDArray]
+) -> None:
+    dtype = float_type(cohort.machine.kernel.arch, instruction.opcode.split("_")[-2])
+    results = [mode.rounded(cohort, x, dtype, [x]) for x in values]
+    for result, x in zip(results, values, strict=True):
+        if cohort.saturates and (mode.overflows(result, [x]) & cohort.active).any():
+            raise UnknownInstruction("whether MODE.FP16_OVFL saturates bf16 is unspecified")
+    cohort.write(instruction.operands[0], _pair(results[0], results[1], dtype))
 
 
 @opcode("v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32", modifiers=["op_sel"])
@@ -54,7 +70,7 @@ def _pack_eight_bit_floats(cohort: Cohort, instruction: Instruction) -> None:
 def write_eight_bit_floats(cohort: Cohort, instruction: Instruction, values: list[NDArray]) -> None:
     kernel, destination = cohort.machine.kernel, instruction.operands[0]
     dtype = float_type(kernel.arch, instruction.opcode.split("_")[-2])
-    if kernel.saturates_small_floats:
+    if cohort.saturates:
         largest = float(ml_dtypes.finfo(dtype).max)
         values = [np.clip(x, -largest, largest) for x in values]
     high_half = instruction.modifiers.get("op_sel", (0,))[-1]

@@ -1,4 +1,4 @@
-"""What FP8 kernels use on gfx950: scaled and sparse matrix products, and converts to bytes.
+"""What FP8 kernels use on gfx950: scaled and sparse matrix products, and converts of bytes.
 
 The layouts are those of sections 7.2 and 7.5 of the CDNA4 manual. Where it gives only a figure,
 AITER's v4 binaries are the evidence.
@@ -15,9 +15,9 @@ from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Kind
 from cdnasim.matrix_shapes import shape
 from cdnasim.semantics import lanewise
-from cdnasim.semantics.converts import write_eight_bit_floats
+from cdnasim.semantics.converts import write_eight_bit_floats, write_sixteen_bit_floats
 from cdnasim.semantics.matrix import accumulate, factor, factors
-from cdnasim.semantics.numbers import saturated
+from cdnasim.semantics.numbers import float_type, saturated
 from cdnasim.semantics.registry import opcode
 
 _SCALE_BLOCK = 32  # values of k that share a scale
@@ -105,5 +105,29 @@ def _whole(cohort: Cohort, x: NDArray, dtype: type[np.generic]) -> NDArray[np.ui
 def _pack_scaled(cohort: Cohort, instruction: Instruction) -> None:
     """Divides by the power of two that the third source's exponent names."""
     *values, scale = lanewise.read_sources(cohort, instruction, [np.float32] * 3)
-    divisor = _SCALES[scale.view(np.uint32) >> 23 & 0xFF]
+    divisor = _power_of_two(scale)
     write_eight_bit_floats(cohort, instruction, [(x / divisor).astype(np.float32) for x in values])
+
+
+@opcode(
+    *(f"v_cvt_scalef32_pk_{to}_{of}" for to in ("f32", "f16", "bf16") for of in ("fp8", "bf8")),
+    modifiers=["op_sel"],
+)
+def _unpack_scaled(cohort: Cohort, instruction: Instruction) -> None:
+    """Multiplies by it."""
+    word, scale = lanewise.read_sources(cohort, instruction, [np.uint32, np.float32])
+    high_half, *others = instruction.modifiers.get("op_sel", (0,))
+    if any(others):
+        raise UnknownInstruction("op_sel is simulated only on the first source")
+    dtype = float_type(cohort.machine.kernel.arch, instruction.opcode[-3:])
+    codes = [(word >> 16 * high_half + 8 * n).astype(np.uint8) for n in range(2)]
+    values = [x.view(dtype).astype(np.float64) * _power_of_two(scale) for x in codes]
+    if "16_" in instruction.opcode:
+        write_sixteen_bit_floats(cohort, instruction, values)
+    else:
+        pair = lanewise.in_float_mode(cohort, np.stack(values).astype(np.float32))
+        cohort.write_registers(instruction.operands[0], pair.view(np.uint32))
+
+
+def _power_of_two(scale: NDArray[np.float32]) -> NDArray[np.float64]:
+    return _SCALES[scale.view(np.uint32) >> 23 & 0xFF]

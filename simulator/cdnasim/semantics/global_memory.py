@@ -50,7 +50,7 @@ def _load(cohort: Cohort, instruction: Instruction) -> list[Access]:
         raise UnknownInstruction("misaligned loads to LDS are not simulated")
     addresses = of_active_lanes(cohort, start + LANE_IDS * width)
     cohort.machine.lds.store(cohort.workgroups, addresses, data)
-    return [*accesses, Access("lds", addresses, width, True)]
+    return [*accesses, Access("lds", addresses, width, True, data)]
 
 
 @opcode(*(f"global_store_{size}" for size in _STORES), modifiers=_GLOBAL_MODIFIERS)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cdnasim.cohort import Cohort
 from cdnasim.instruction import Instruction, Operand
-from cdnasim.semantics import lanewise, numbers
+from cdnasim.semantics import lanewise, mode, numbers
 from cdnasim.semantics.lanewise import Function
 from cdnasim.semantics.numbers import TYPES, float_extreme, fma, fma_to_odd, shift_left, shift_right
 from cdnasim.semantics.registry import opcode
@@ -54,7 +54,7 @@ def _packed(cohort: Cohort, instruction: Instruction) -> None:
         else:
             signalling = cohort.machine.kernel.propagates_signalling_nans
             result = float_extreme(values[0], values[1], "max" in name, signalling)
-        halves.append(result.astype(dtype).view(np.uint16).astype(np.uint32))
+        halves.append(mode.rounded(cohort, result, dtype, values).view(np.uint16).astype(np.uint32))
     cohort.write(instruction.operands[0], halves[0] | halves[1] << 16)
 
 
@@ -76,7 +76,8 @@ def _into_one_half(cohort: Cohort, instruction: Instruction) -> None:
     else:
         exact = (np.add if name == "v_add_i16" else np.subtract)(a, b, dtype=np.int32)
         result = numbers.saturated(exact, dtype) if "clamp" in modifiers else exact
-    lanewise.write_half(cohort, instruction.operands[0], result.astype(dtype), select[-1])
+    result = mode.rounded(cohort, result, dtype, [a, b, *c])
+    lanewise.write_half(cohort, instruction.operands[0], result, select[-1])
 
 
 @opcode("v_fma_mix_f32", "v_fma_mixlo_f16", "v_fma_mixhi_f16", modifiers=_SELECTS)
@@ -94,7 +95,8 @@ def _mixed_multiply_add(cohort: Cohort, instruction: Instruction) -> None:
         lanewise.write_result(cohort, instruction, result)
     else:
         high = instruction.opcode == "v_fma_mixhi_f16"
-        lanewise.write_half(cohort, instruction.operands[0], result.astype(np.float16), high)
+        result = mode.rounded(cohort, result, np.float16, values)
+        lanewise.write_half(cohort, instruction.operands[0], result, high)
 
 
 def _half(cohort: Cohort, operand: Operand, high: int, dtype: type) -> NDArray:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cdnasim.cohort import Cohort
 from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Operand
-from cdnasim.semantics import dpp
+from cdnasim.semantics import dpp, mode
 from cdnasim.semantics.numbers import TYPES, flush_denormals, saturated
 from cdnasim.semantics.registry import opcode
 
@@ -34,7 +34,8 @@ def define(name: str, signature: str, function: Function) -> None:
             exact = function(*(value.astype(np.int64) for value in values))
             write_result(cohort, instruction, saturated(exact, result_type))
             return
-        write_result(cohort, instruction, function(*values).astype(result_type, copy=False))
+        result = mode.rounded(cohort, function(*values), result_type, values)
+        write_result(cohort, instruction, result)
 
 
 def read_sources(cohort: Cohort, instruction: Instruction, types: Sequence[type]) -> list[NDArray]:

@@ -46,11 +46,12 @@ def _read_transposed(cohort: Cohort, instruction: Instruction) -> list[Access]:
 def _write(cohort: Cohort, instruction: Instruction) -> list[Access]:
     address, *sources = instruction.operands
     accesses = _accesses(cohort, instruction, address, is_write=True)
-    if instruction.modifiers.get("offset0") == instruction.modifiers.get("offset1"):
-        sources = sources[:1]  # a pair with equal offsets writes only its first value
-    for access, source in zip(accesses, sources, strict=False):
+    if instruction.modifiers.get("offset0", 0) == instruction.modifiers.get("offset1", 0):
+        sources = sources[:1] * len(sources)  # equal offsets write only the first value
+    for n, (access, source) in enumerate(zip(accesses, sources, strict=True)):
         data = bytes_from(cohort, source, access.width, instruction.opcode.endswith("_hi"))
         cohort.machine.lds.store(cohort.workgroups, access.addresses, data)
+        accesses[n] = access._replace(data=data)
     return accesses
 
 

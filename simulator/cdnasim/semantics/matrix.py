@@ -12,6 +12,7 @@ from cdnasim.cohort import LANES, Cohort
 from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Kind, Operand
 from cdnasim.matrix_shapes import shape
+from cdnasim.semantics import mode
 from cdnasim.semantics.numbers import float_type
 from cdnasim.semantics.registry import opcode
 
@@ -33,14 +34,15 @@ _EIGHT_BIT = [
 def _multiply_add(cohort: Cohort, instruction: Instruction) -> None:
     destination, _, _, addend = instruction.operands
     rows, columns = factors(cohort, instruction)
-    accumulate(cohort, destination, addend, rows.transpose(0, 2, 1) @ columns)
+    product = rows.transpose(0, 2, 1) @ columns
+    if cohort.saturates and not np.isfinite(product).all():  # to tell overflow from infinity
+        product = rows.transpose(0, 2, 1).astype(np.float64) @ columns
+    accumulate(cohort, destination, addend, product)
 
 
 def factors(cohort: Cohort, instruction: Instruction) -> tuple[NDArray, NDArray]:
     side, _, a_format, b_format, _ = shape(instruction)
-    destination, a, b = instruction.operands[:3]
-    if destination.count > 4 and destination.mask & (a.mask | b.mask):
-        raise UnknownInstruction("a result this wide may overwrite its factors before reading them")
+    a, b = instruction.operands[1:3]
     return factor(cohort, a, a_format, side), factor(cohort, b, b_format, side)
 
 
@@ -65,8 +67,13 @@ def factor(cohort: Cohort, operand: Operand, format_name: str, side: int) -> NDA
 def accumulate(cohort: Cohort, destination: Operand, addend: Operand, product: NDArray) -> None:
     """Writes product + addend to every lane: matrix instructions ignore EXEC.
 
+    Under MODE.FP16_OVFL they saturate an fp32 overflow, despite the bit's name.
+
     Register r of lane l holds column l % side of row 4 * (r // 4 * 64 / side + l // side) + r % 4.
     """
+    # The manuals omit this. LLVM's VOP3PInstructions.td states it, and that A and B may overlap.
+    if destination.count > 4 and destination.mask & addend.mask not in (0, destination.mask):
+        raise UnknownInstruction("a result this wide must cover all of its addend, or none")
     waves, side, _ = product.shape
     by_register = product.reshape(waves, -1, LANES // side, 4, side).transpose(1, 3, 0, 2, 4)
     if addend.kind is Kind.VECTOR:
@@ -74,7 +81,11 @@ def accumulate(cohort: Cohort, destination: Operand, addend: Operand, product: N
     else:
         old = cohort.read_scalar(addend, np.float32)
     new = cohort.registers(destination).view(np.float32).reshape(by_register.shape)
-    np.add(by_register, old, out=new)
+    if cohort.saturates:
+        total = (by_register + old).astype(np.float32, copy=False)
+        new[...] = mode.saturated_overflow(total, [by_register, old])
+    else:
+        np.add(by_register, old, out=new)
 
 
 @cache

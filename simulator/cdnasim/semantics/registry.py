@@ -31,8 +31,6 @@ def of(kernel: Kernel, instruction: Instruction) -> Handler:
     handler, modifiers = _TABLE[instruction.opcode]
     if unknown := instruction.modifiers.keys() - modifiers:
         raise UnknownInstruction(f"the modifier {min(unknown)} is not simulated")
-    if kernel.saturates_small_floats and "_f16" in instruction.opcode:
-        raise UnknownInstruction("fp16 under MODE.FP16_OVFL is not simulated")
     if instruction.encoding == "dpp" and "rev_" in instruction.opcode.replace("bfrev", ""):
         # LLVM PR 216835. The compiler can emit these, and the manuals do not warn of them.
         raise UnknownInstruction("on hardware, DPP may move a reversed opcode's other source")
