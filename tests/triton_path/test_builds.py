@@ -10,18 +10,32 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {"gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
 FP8_MATRIX = {"gfx942": "_fp8_fp8", "gfx950": "_f8f6f4", "sm_90": "QGMMA"}
+# Each further build costs seconds to compile. docs/triton.md has the command that runs them all.
+SIMULATED = [
+    "tests/triton_path/test_variants.py",
+    *(
+        f"tests/triton_path/test_fp8.py::test_{name}"
+        for name in (
+            "large_probabilities_do_not_clip",
+            "a_zero_scale",
+            "blocks_of_very_different_sizes",
+            "what_is_not_finite_never_becomes_finite",
+            "a_scale_never_mixes_sequences",
+        )
+    ),
+]
 
 
 def in_a_compiling_process(module, *arguments):
-    command = [sys.executable, "-m", f"tests.triton_path.{module}", *arguments]
+    command = [sys.executable, "-m", module, *arguments]
     finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_variant_compiles_and_fits(arch):
-    report = in_a_compiling_process("builds", arch)
+    report = json.loads(in_a_compiling_process("tests.triton_path.builds", arch))
     assert len(report) == 8
     for call, kernels in report.items():
         attention = kernels[-1]
@@ -37,7 +51,7 @@ def test_every_variant_compiles_and_fits(arch):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_an_amd_build_is_right_in_the_simulator(arch):
-    errors = in_a_compiling_process("simulated", arch)
-    assert errors["output"] < 3e-3
-    assert errors["lse"] < 1e-6
+def test_the_amd_builds_are_right_in_the_simulator(arch):
+    plugin = "-p", "tests.triton_path.simulated", "--arch", arch
+    printed = in_a_compiling_process("pytest", *plugin, *SIMULATED)
+    assert "12 builds ran in the simulator" in printed

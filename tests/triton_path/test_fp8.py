@@ -86,6 +86,17 @@ def test_the_rotation_tames_an_outlier_channel(target):
     )
 
 
+def test_the_rotation_can_be_turned_off(target, monkeypatch):
+    """The inputs are exact in FP8 until rotated, and the LSE feels little of P's rounding."""
+    q, k, v = (x.mul(2).round().clamp(-7, 7).div(2) for x in normal_inputs(64, 200))
+    exact = attention(q, k, v)[1]
+    errors = {}
+    for rotate in ("on", "off"):
+        monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", rotate)
+        errors[rotate] = (target.attend(q, k, v, return_lse=True, **FP8)[1] - exact).abs().mean()
+    assert errors["off"] < 0.7 * errors["on"]
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_what_is_not_finite_never_becomes_finite(target, bad):
     q, k, v = normal_inputs(20, 200, heads=3)
@@ -110,6 +121,7 @@ def test_tails_and_what_lies_beyond_them(target, len_q, len_k, causal):
     ("dim", "dim_v", "dtype"),
     [
         (64, 64, torch.float16),
+        (96, 32, torch.bfloat16),
         (128, 128, torch.float16),
         (192, 128, torch.bfloat16),
         (256, 256, torch.bfloat16),

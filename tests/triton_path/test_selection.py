@@ -91,6 +91,51 @@ def test_the_portable_kernel_stands_in_for_hopper(monkeypatch, caplog, fault):
     assert "using the portable Triton kernel" in caplog.text
 
 
+def test_hopper_leaves_unrotated_fp8_to_the_portable_kernel(monkeypatch, caplog):
+    hopper = SimpleNamespace(Plan=lambda *arguments: lambda *tensors: "Hopper's")
+    monkeypatch.setattr(path, "hopper", hopper, raising=False)
+    monkeypatch.setattr(kernels, "INTERPRETED", False)
+    inputs = normal_inputs(9, 9)
+    kernels._plan.cache_clear()
+    rotated, _ = offline.launches("sm_90", *inputs, precision="fp8")
+    monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
+    native, _ = offline.launches("sm_90", *inputs)
+    _, unrotated = offline.launches("sm_90", *inputs, precision="fp8")
+    kernels._plan.cache_clear()
+    assert rotated == native == "Hopper's"
+    assert [kernel.function.__name__ for kernel, _, _ in unrotated] == ["_quantize", "_attend"]
+    assert caplog.text.count("not the Hopper one: it has no WAVEPAIR_FP8_ROTATE=off") == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "ignored", "honoured"),
+    [("WAVEPAIR_FP8_MEAN_KEY", "remove", "keep"), ("WAVEPAIR_FP8_P", "lean", "exact")],
+)
+def test_an_ignored_setting_is_said_once(monkeypatch, caplog, variable, ignored, honoured):
+    inputs = normal_inputs(9, 9)
+    for value, precision in (("", "fp8"), (honoured, "fp8"), (ignored, "native")):
+        monkeypatch.setenv(variable, value)
+        offline.launches("gfx942", *inputs, precision=precision)
+    assert not caplog.text
+    for _ in range(2):
+        offline.launches("gfx942", *inputs, precision="fp8")
+    assert caplog.text.count(f"ignores {variable}={ignored}") == 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision", "axis", "longest"),
+    [("gfx942", "native", "q", 1 << 18), ("gfx942", "fp8", "k", 1 << 17),
+     ("sm_90", "native", "q", 1 << 26)],
+)  # fmt: skip
+def test_a_grid_that_cannot_be_launched_is_declined(arch, precision, axis, longest):
+    x = torch.empty(4096, 64, 128, dtype=torch.bfloat16, device="meta")
+    starts = torch.empty(64 + 1, dtype=torch.int32, device="meta")
+    varlen = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 1, "max_seqlen_k": 1}
+    call = Request(x, x, x, precision=precision, **varlen).describe()._replace(chip=Chip(arch, 304))
+    assert path.why_not(call._replace(**{f"len_{axis}": longest - 128})) is None
+    assert "programs in one launch" in path.why_not(call._replace(**{f"len_{axis}": longest}))
+
+
 def test_a_paged_16_bit_cache_is_not_quantized(interpreted):
     q, k, v = normal_inputs(4, 16)
     lengths = {"cu_seqlens_q": torch.tensor([0, 4]).int(), "max_seqlen_q": 4}

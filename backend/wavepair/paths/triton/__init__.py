@@ -27,7 +27,13 @@ _FEATURES = (
 
 
 def why_not(call: Call) -> str | None:
-    return _why_not_here(call) or call.lacks(*_FEATURES) or _why_not_types(call) or _why_no_triton()
+    return (
+        _why_not_here(call)
+        or call.lacks(*_FEATURES)
+        or _why_not_types(call)
+        or _why_not_grid(call)
+        or _why_no_triton()
+    )
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -78,6 +84,19 @@ def _why_not_types(call: Call) -> str | None:
             return f"FP8 on {call.chip.arch} is {native}, not {call.kv_dtype}"
         if call.page_size and not fp8_inputs:
             return "precision='fp8' does not quantize a paged cache"
+    return None
+
+
+def _why_not_grid(call: Call) -> str | None:
+    """A varlen grid is sized by `max_seqlen_*`, so few tokens can ask for a huge one."""
+    rows = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v)).rows
+    programs = call.all_heads * -(-call.len_q // rows)
+    if call.precision == "fp8" and call.kv_dtype not in FP8_DTYPES:
+        programs += 2 * call.batch * call.kv_heads * -(-call.len_k // tiles.BLOCK)
+    # HIP counts a grid's threads in 32 bits, and a program has up to 512.
+    limit = 1 << (31 if call.chip.is_nvidia_gpu else 23)
+    if programs >= limit:
+        return f"batch x heads x longest sequence needs {limit} or more programs in one launch"
     return None
 
 

@@ -5,11 +5,13 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from wavepair import ledger, memory
-from wavepair.call import Call, Operands, Result, empty_output
+from wavepair import ledger, memory, settings
+from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_output
 from wavepair.paths.triton import portable
 from wavepair.paths.triton.launch import CompileError, Strides
 from wavepair.paths.triton.numerics import INTERPRETED
+
+_NOT_HOPPER = "using the portable Triton kernel, not the Hopper one"
 
 _hopper_failed = False
 
@@ -17,7 +19,12 @@ _hopper_failed = False
 def run(call: Call, operands: Operands) -> Result:
     q, k, v = operands[:3]
     out = empty_output(call, operands)
-    plan = _plan(call, q.stride(), k.stride(), v.stride(), out.stride())
+    unrotated = False
+    if call.precision == "fp8" and call.kv_dtype not in FP8_DTYPES:  # the keys get quantized
+        unrotated = not settings.rotates_fp8()
+        if settings.removes_mean_key():
+            ledger.say_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
+    plan = _plan(call, unrotated, q.stride(), k.stride(), v.stride(), out.stride())
     addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
     if plan is None or addresses % memory.ALIGNMENT:
         q, k, v = map(memory.aligned, (q, k, v))
@@ -26,19 +33,23 @@ def run(call: Call, operands: Operands) -> Result:
     try:
         return plan(operands, out)
     except CompileError as error:
-        if not _suits_hopper(call):
+        if unrotated or not _suits_hopper(call):
             raise
         _give_up_hopper(error)
         return run(call, operands)
 
 
 @lru_cache(maxsize=4096)
-def _plan(call: Call, *strides: Strides) -> Callable[[Operands, Tensor], Result] | None:
+def _plan(
+    call: Call, unrotated: bool, *strides: Strides
+) -> Callable[[Operands, Tensor], Result] | None:
     """For the strides of q, k, v and out. None if any leaves a row unaligned."""
     sizes = call.dtype.itemsize, call.kv_dtype.itemsize, call.kv_dtype.itemsize, 2
     if not all(map(memory.keeps_alignment, strides, sizes)):
         return None
-    if _suits_hopper(call):
+    if _suits_hopper(call) and unrotated:
+        ledger.say_once(f"{_NOT_HOPPER}: it has no WAVEPAIR_FP8_ROTATE=off")
+    elif _suits_hopper(call):
         try:
             from wavepair.paths.triton import hopper
         except (ImportError, AttributeError) as error:
@@ -62,4 +73,4 @@ def _give_up_hopper(error: Exception) -> None:
     global _hopper_failed
     _hopper_failed = True
     _plan.cache_clear()
-    ledger.say_once(f"using the portable Triton kernel, not the Hopper one: {error}")
+    ledger.say_once(f"{_NOT_HOPPER}: {error}")

@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wavepair import ledger, settings
 from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
 from wavepair.paths.triton import quantize, tiles
 from wavepair.paths.triton.launch import Constants, Kernel, Pages, Rows, Table, rows
 from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
 
-_DESCALE_BLOCK = tl.constexpr(quantize.BLOCK)
+_DESCALE_BLOCK = tl.constexpr(tiles.BLOCK)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
     kernel, matrix_dtype, tile_rows = _plan(call)
+    if matrix_dtype in FP8_DTYPES and "WAVEPAIR_FP8_P" in settings.given() and settings.lean_p():
+        ledger.say_once("the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact")
     if matrix_dtype != call.dtype:
         quantized = quantize.quantize(call, operands, matrix_dtype, call.kv_dtype in FP8_DTYPES)
         for at, (data, descale) in enumerate(quantized):
@@ -72,7 +75,10 @@ def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
     """The kernel, the type that it multiplies in, and the rows of its tile."""
     dtype = (call.precision == "fp8" and tiles.fp8_dtype(call.chip)) or call.dtype
     tile = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
+    side = tiles.fp8_matrix_side(call.chip) if dtype in FP8_DTYPES else None
     lead = 1 << (call.head_dim.bit_length() - 1)
+    if side:  # a narrow rest would take another opcode, and LLVM omits the wait between the two
+        lead = triton.next_power_of_2(call.head_dim)
     variant = _Variant(
         str((call.dtype, call.kv_dtype, dtype, call.varlen, call.page_size > 0, call.return_lse)),
         tile.rows,
@@ -90,15 +96,16 @@ def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
         softcap=call.softcap > 0,
         xcds=1 if call.varlen else call.chip.xcds,  # uneven sequences would leave dies idle
     )
-    return _kernel(variant, tile), dtype, tile.rows
+    return _kernel(variant, tile, side), dtype, tile.rows
 
 
 @cache
-def _kernel(variant: _Variant, tile: tiles.Tile) -> Kernel:
+def _kernel(variant: _Variant, tile: tiles.Tile, matrix_side: int | None) -> Kernel:
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if matrix_side:
+        options["matrix_instr_nonkdim"] = matrix_side
     # A fused `score * descale - top` is not 0 at the top score, and huge scores would overflow.
-    return Kernel(
-        _attend, variant, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False
-    )
+    return Kernel(_attend, variant, enable_fp_fusion=False, **options)
 
 
 @triton.jit

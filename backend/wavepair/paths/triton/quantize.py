@@ -3,8 +3,9 @@
 Every `BLOCK` tokens of one head of one sequence share a power-of-two descale, counted from the
 sequence's first token. So a descale never mixes sequences, and padding never reaches one.
 
-Q and K are first multiplied by the same Hadamard matrix, which spreads an outlier channel over all
-the others and leaves their product as it was. NaN and Inf become NaN, and move no descale.
+By default Q and K are first multiplied by the same Hadamard matrix, which spreads an outlier
+channel over all the others and leaves their product as it was. NaN and Inf become NaN, and move no
+descale.
 """
 
 import math
@@ -17,12 +18,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from wavepair import settings
 from wavepair.call import Call, Operands
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides, rows
 from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows
+from wavepair.paths.triton.tiles import BLOCK
 
-BLOCK = 128
 _BLOCK = tl.constexpr(BLOCK)
 FIRST_BLOCK = tl.constexpr(SCRATCH_BYTES)  # its offset in the buffer of a `BlockQuantizer`
 
@@ -43,7 +45,9 @@ def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -
         arguments += rows(x), rows(data), descale
     arguments += [None] * (9 - len(arguments))
     jobs = [result.descale.numel() for result in results]
-    _kernel(call.dtype, dtype, only_q, call.varlen, call.head_dim, call.head_dim_v).launch(
+    rotation = math.gcd(call.head_dim, 128) if settings.rotates_fp8() and not only_q else 0
+    types = f"{call.dtype} {call.varlen} {only_q}"
+    _kernel(types, dtype, call.head_dim, call.head_dim_v, rotation).launch(
         operands.q.device, sum(jobs), *arguments, operands.cu_seqlens_q, operands.cu_seqlens_k,
         call.len_q, call.len_k, call.heads, call.kv_heads, jobs[0],
     )  # fmt: skip
@@ -109,13 +113,8 @@ def _variant(types: str, dtype: torch.dtype, dim: int, dim_v: int, rotation: int
 
 
 @cache
-def _kernel(
-    source: torch.dtype, dtype: torch.dtype, only_q: bool, varlen: bool, dim: int, dim_v: int
-) -> Kernel:
-    rotation = 0 if only_q else math.gcd(dim, 128)
-    return Kernel(
-        _quantize, _variant(f"{source} {varlen}", dtype, dim, dim_v, rotation), num_warps=8
-    )
+def _kernel(types: str, dtype: torch.dtype, dim: int, dim_v: int, rotation: int) -> Kernel:
+    return Kernel(_quantize, _variant(types, dtype, dim, dim_v, rotation), num_warps=8)
 
 
 @cache

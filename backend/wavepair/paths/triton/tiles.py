@@ -7,6 +7,8 @@ import torch
 from wavepair import config
 from wavepair.devices import Chip
 
+BLOCK = 128  # tokens that share an FP8 descale; every tile's rows and keys divide it
+
 
 class Tile(NamedTuple):
     rows: int
@@ -24,3 +26,7 @@ def portable(chip: Chip, head_dim: int) -> Tile:
 def fp8_dtype(chip: Chip) -> torch.dtype | None:
     name = config.table("tiles")["fp8"].get(chip.arch)
     return getattr(torch, name) if name else None
+
+
+def fp8_matrix_side(chip: Chip) -> int | None:
+    return config.table("tiles")["fp8_matrix_side"].get(chip.arch)
