@@ -32,11 +32,11 @@ class Batch(NamedTuple):
         return torch.cat(outputs)
 
 
-def batch(cached, new, page_size=1, dim=128):
-    """Two query heads share one KV head. Pages are dealt out in a shuffled order."""
+def batch(cached, new, page_size=1, dim=128, kv_heads=1):
+    """It has two query heads. Pages are dealt out in a shuffled order."""
     lengths = [a + b for a, b in zip(cached, new, strict=True)]
     width = math.ceil(max(lengths) / page_size)
-    q, k, v = (x[0] for x in reference.normal_inputs(sum(new), sum(lengths), 1, 2, 1, dim))
+    q, k, v = (x[0] for x in reference.normal_inputs(sum(new), sum(lengths), 1, 2, kv_heads, dim))
     pages = torch.randperm(len(new) * width, generator=torch.Generator().manual_seed(0))
     table = (pages[:, None] * page_size + torch.arange(page_size)).view(len(new), -1)
     slots = [row[:length] for row, length in zip(table, lengths, strict=True)]

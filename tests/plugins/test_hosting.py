@@ -65,8 +65,15 @@ def test_the_setting_is_read_however_it_is_spaced(monkeypatch):
     keep = control.keep_16bit()
     assert [index for index in range(50) if keep.covers_layer(index)] == [0, 1, 2, 39]
     assert [n for n in range(6) if keep.covers_step(control.Step(n, 6))] == [0, 1, 5]
-    assert keep.covers_layer(None, cross=True) and not keep.covers_layer(None)
+    assert keep.covers_layer(7, cross=True)
     assert keep.covers_step(None)
+
+
+def test_a_layer_without_a_number_is_kept_if_it_might_be_listed(monkeypatch):
+    monkeypatch.setenv(control.VARIABLE, "cross")
+    assert control.layer_precision("fp8", None) == "fp8"
+    monkeypatch.setenv(control.VARIABLE, "layer=0")
+    assert control.layer_precision("fp8", None) == "native"
 
 
 @pytest.mark.parametrize("item", ["layers=1", "layer=3-1", "first_steps=-1", "7", "cross=1"])

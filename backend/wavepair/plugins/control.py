@@ -29,7 +29,13 @@ class Keep16Bit:
         return self.first_steps + self.last_steps > 0
 
     def covers_layer(self, index: int | None, cross: bool = False) -> bool:
-        return (cross and self.cross) or any(index in span for span in self.layers)
+        """A layer without an index may be one of those listed, so it is kept."""
+        if cross and self.cross:
+            return True
+        if index is None and self.layers:
+            ledger.say_once(f"{VARIABLE} names layers; those without a number use 16 bits too")
+            return True
+        return any(index in span for span in self.layers)
 
     def covers_step(self, step: Step | None) -> bool:
         """Asked only if `has_steps`. In doubt the answer is the accurate one."""
@@ -45,7 +51,8 @@ def keep_16bit() -> Keep16Bit:
 
 def layer_precision(precision: str, index: int | None, cross: bool = False) -> str:
     """`precision`, or 16 bits for a layer that the setting keeps."""
-    return "native" if keep_16bit().covers_layer(index, cross) else precision
+    kept = precision == "fp8" and keep_16bit().covers_layer(index, cross)
+    return "native" if kept else precision
 
 
 def layer_index(module_name: str) -> int | None:

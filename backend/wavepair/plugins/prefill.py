@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 import wavepair
 from wavepair import settings
+from wavepair.paths.hip.fp8_plan import MOST_GATHERED_BYTES
 from wavepair.plugins import hosting
 
 
@@ -21,10 +22,13 @@ def left_to_framework(extras: Mapping[str, Any]) -> bool:
 
     Plugins pass every argument that they do not know, so that a new one is never dropped.
     """
-    asked = [name for name, value in extras.items() if isinstance(value, Tensor) or value]
-    if asked:
+    if asked := asked_for(extras):
         hosting.leave_to_framework(f"no support for {', '.join(asked)}")
     return bool(asked)
+
+
+def asked_for(extras: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in extras.items() if isinstance(value, Tensor) or value]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -53,6 +57,19 @@ def in_place_of_aiter(kernel: Callable[..., Any], precision: str, *rest: Any, **
 def starts_of(lengths: Tensor) -> Tensor:
     """`cu_seqlens` for these lengths."""
     return pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def gathered_bytes(q: Tensor, kv_heads: int, sequences: int, keys: int) -> int:
+    """The most that FP8 prefill allocates for its copy of a 16-bit paged cache."""
+    page = q.new_empty((1, 1, kv_heads, q.shape[-1]))
+    starts = q.new_empty(2, dtype=torch.int32)
+    packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "block_table": starts[None]}
+    sizes = {"max_seqlen_q": len(q), "max_seqlen_k": keys}
+    choice = wavepair.explain(q, page, page, causal=True, precision="fp8", **packing, **sizes)
+    if (choice.path, choice.precision) != ("hip", "fp8"):
+        return 0
+    longest = 2 * keys * page.numel()
+    return min(sequences * longest, max(longest, MOST_GATHERED_BYTES))
 
 
 def _why_not_ours(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:

@@ -79,6 +79,7 @@ def test_packed_sequences_stay_apart(served_by, lengths):
         ("first_steps=1,last_steps=1", {}, "-8-"),
         ("layer=7", {"prefix": "blocks.7.attn1.impl"}, "---"),
         ("layer=7,cross", {"prefix": "blocks.17.attn1.impl"}, "888"),
+        ("layer=7", {"prefix": ".impl", "is_cross_attention": True}, "---"),  # as Wan names it
         ("cross", {"is_cross_attention": True}, "---"),
     ],
 )

@@ -4,6 +4,7 @@ The backends are not constructed, since that takes a whole model runner; test_se
 """
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ from aiter.ops import mha
 from sglang.srt.arg_groups import choices, resolution_hooks
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.arg_groups.validation_hook import validate_removed_options
-from sglang.srt.layers.attention import aiter_backend
+from sglang.srt.layers.attention import aiter_backend, triton_backend
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context
@@ -139,6 +140,37 @@ def test_sinks_reach_the_frameworks_kernel(served_by, host, argument):
     assert mha.calls[0][1][argument] is sinks
 
 
+def test_a_window_that_sglang_applies_by_listing_fewer_slots_is_left_alone(monkeypatch, served_by):
+    batch = batches.batch([20, 30], [5, 9])
+    window = starts([4, 4]), torch.cat([batch.slots[0][16:20], batch.slots[1][26:30]])
+    rocm = mock.Mock(**{"anchored_window_kv.return_value": window})
+    rocm.takes_rel_extend.return_value = rocm.takes_draft_block.return_value = False
+    monkeypatch.setattr(triton_backend, "_is_hip", True)
+    monkeypatch.setattr(triton_backend, "_hip", rocm, raising=False)
+    layer = {"window_anchor_at_start": True, "attn_type": AttentionType.ENCODER_ONLY}
+    with served_by(framework=1):
+        attend("triton", batch, layer=layer)
+    assert len(mha.calls) == 1
+
+
+def test_a_batchs_layers_share_one_page_table_and_the_next_batch_has_its_own(monkeypatch):
+    tables, run = [], wavepair.flash_attn_varlen_func
+
+    def record(*tensors, **options):
+        tables.append(options["block_table"])
+        return run(*tensors, **options)
+
+    monkeypatch.setattr(wavepair, "flash_attn_varlen_func", record)
+    batch, layer = batches.batch([9, 0], [3, 3]), RadixAttention(2, 128, SCALE, 1, layer_id=0)
+    backend, forward_batch = backend_for("aiter", batch)
+    for step in range(3):
+        if step == 2:
+            backend.forward_metadata.kv_indices = backend.forward_metadata.kv_indices.flip(0)
+        backend.forward(batch.q.flatten(1), None, None, layer, forward_batch)
+    assert tables[0] is tables[1]
+    assert tables[2][0, 0] == batch.slots[1][-1]
+
+
 def test_a_draft_pass_is_not_touched(served_by):
     with served_by():
         attend("aiter", batches.batch([9], [3]), mode=ForwardMode.DRAFT_EXTEND_V2)
@@ -233,7 +265,32 @@ def test_a_moved_seam_names_the_tested_version(monkeypatch):
         backend_for("aiter", batches.batch([0], [1]))
 
 
-@pytest.mark.parametrize("field", ["attention_backend", "prefill_attention_backend"])
+@pytest.mark.parametrize(
+    ("chosen", "draft", "host", "prefill_host", "taken"),
+    [
+        ({}, False, "aiter", "aiter", True),
+        ({"decode_attention_backend": "triton"}, False, "triton", "aiter", False),
+        ({"prefill_attention_backend": "triton"}, False, "triton", "triton", False),
+        ({"speculative_draft_attention_backend": "triton"}, True, "triton", "triton", False),
+        ({"speculative_draft_attention_backend": "triton"}, False, "aiter", "aiter", True),
+    ],
+)
+def test_a_backend_chosen_for_another_job_stays_stock(chosen, draft, host, prefill_host, taken):
+    load_plugins()
+    runner = SimpleNamespace(
+        server_args=ServerArgs(model_path="dummy", attention_backend="wavepair", **chosen),
+        is_draft_worker=draft,
+        prefill_attention_backend_str=prefill_host,
+    )
+    with mock.patch.object(extend, "take_over") as take_over:
+        sglang_llm._build(host, lambda runner: "stock", runner)
+    assert take_over.called == taken
+
+
+@pytest.mark.parametrize(
+    "field",
+    ["attention_backend", "prefill_attention_backend", "speculative_draft_attention_backend"],
+)
 @pytest.mark.parametrize(("name", "resolved"), [("wavepair_fp8", "aiter"), ("triton", "triton")])
 def test_our_names_resolve_to_aiters(field, name, resolved):
     load_plugins()

@@ -9,10 +9,12 @@ from unittest import mock
 import pytest
 import torch
 from aiter.ops import mha
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import AttentionConfig, VllmConfig
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import wavepair
@@ -22,7 +24,7 @@ from tests.support import reference
 from tests.support.reference import relative_error
 from wavepair.plugins import hosting
 from wavepair.plugins import vllm as plugin
-from wavepair.plugins.vllm import latent, on_aiter, on_triton
+from wavepair.plugins.vllm import impl, latent, on_aiter, on_triton
 
 BF16_ROUNDING = 4e-3
 FP8_ERROR = 0.08
@@ -38,16 +40,34 @@ def simulated(monkeypatch):
     mha.calls.clear()
 
 
-def metadata(backend, batch):
-    dim = batch.q.shape[-1]
+def configuration(kv_heads=1, dim=128, drafts=0, sequences=8, length=512):
     config = VllmConfig()
-    sizes = {"get_num_attention_heads": 2, "get_num_kv_heads": 1, "get_head_size": dim}
+    sizes = {"get_num_attention_heads": 2, "get_num_kv_heads": kv_heads, "get_head_size": dim}
     config.model_config = mock.Mock(
         dtype=torch.bfloat16,
         rswa_window=None,
+        max_model_len=length,
         **{f"{name}.return_value": n for name, n in sizes.items()},
     )
-    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=dim, dtype=torch.bfloat16)
+    config.scheduler_config.max_num_seqs = sequences
+    if drafts:
+        config.speculative_config = mock.Mock(
+            num_speculative_tokens=drafts, max_num_new_slots_for_drafting=0
+        )
+    return config
+
+
+def implementation(backend, config, **options):
+    options = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"} | options
+    model = config.model_config
+    with mock.patch.object(impl, "get_current_vllm_config", return_value=config):
+        sizes = 2, model.get_head_size(), SCALE, model.get_num_kv_heads()
+        return backend.get_impl_cls()(*sizes, **options)
+
+
+def metadata(backend, batch, config, capture):
+    _, heads, dim = batch.k.shape
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=heads, head_size=dim, dtype=torch.bfloat16)
     pages = [slots[::BLOCK] // BLOCK for slots in batch.slots]
     common = CommonAttentionMetadata(
         query_start_loc=starts(batch.new),
@@ -61,22 +81,28 @@ def metadata(backend, batch):
         block_table_tensor=torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int(),
         slot_mapping=torch.cat([s[-n:] for s, n in zip(batch.slots, batch.new, strict=True)]),
     )
-    return backend.get_builder_cls()(spec, [], config, torch.device("cpu")).build(0, common)
+    builder = backend.get_builder_cls()(spec, [], config, torch.device("cpu"))
+    return builder.build_for_cudagraph_capture(common) if capture else builder.build(0, common)
 
 
-def attend(backend, batch, descales=(1, 1), **options):
-    """As vLLM calls a layer, with three rows of padding after the batch."""
-    options = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"} | options
-    impl = backend.get_impl_cls()(2, batch.q.shape[-1], SCALE, 1, **options)
+def attend(backend, batch, descales=(1, 1), drafts=0, capture=False, order=None, **options):
+    """As vLLM calls a layer, with three rows of padding after the batch.
+
+    `order` lists the cache's axes (blocks, heads, tokens) as they lie in memory.
+    """
+    config = configuration(*batch.k.shape[1:], drafts)
     k_scale, v_scale = torch.tensor(descales).float()
     layer = SimpleNamespace(layer_name="model.layers.3.attn", _k_scale=k_scale, _v_scale=v_scale)
     cache = torch.cat([batch.pool_k / k_scale, batch.pool_v / v_scale], -1)
-    if options["kv_cache_dtype"] == "fp8":
+    if options.get("kv_cache_dtype") == "fp8":
         cache = cache.to(torch.float8_e4m3fn).view(torch.uint8)
     cache = cache.unflatten(0, (-1, BLOCK)).transpose(1, 2)
+    if order:
+        cache = torch.empty_permuted(cache.shape, (*order, 3), dtype=cache.dtype).copy_(cache)
     q, k, v = (torch.cat([x, x[:1].expand(3, -1, -1) * torch.nan]) for x in batch[:3])
     out = torch.full_like(q, 7)
-    impl.forward(layer, q, k, v, cache, metadata(backend, batch), output=out)
+    built = metadata(backend, batch, config, capture)
+    implementation(backend, config, **options).forward(layer, q, k, v, cache, built, output=out)
     assert (out[-3:] == 7).all()
     return out[:-3]
 
@@ -97,6 +123,87 @@ def test_prefills_are_ours_and_decodes_the_hosts(served_by, host, cached, new, c
         out = attend(host.WavepairBackend, batch)
     for ours, exact in zip(out.split(new), batch.exact(SCALE).split(new), strict=True):
         assert relative_error(ours, exact) < BF16_ROUNDING
+
+
+@both_hosts
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)], ids=["BHN", "HBN", "BNH"])
+def test_every_cache_layout_is_read(served_by, host, order):
+    batch = batches.batch([40, 0], [9, 20], BLOCK, kv_heads=2)
+    with served_by(hip=1):
+        out = attend(host.WavepairBackend, batch, order=order)
+    assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
+
+
+@both_hosts
+def test_drafts_beside_a_prefill_are_verified_by_the_host(monkeypatch, host):
+    rows, run = [], wavepair.flash_attn_varlen_func
+    monkeypatch.setattr(
+        wavepair,
+        "flash_attn_varlen_func",
+        lambda q, *rest, **options: rows.append(len(q)) or run(q, *rest, **options),
+    )
+    batch = batches.batch([40, 5, 17, 30], [4, 1, 3, 5], BLOCK)
+    out = attend(host.WavepairBackend, batch, drafts=3)
+    assert rows == [5]
+    assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
+
+
+@both_hosts
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_batch_built_for_a_graph_is_all_the_hosts(served_by, host, drafts):
+    batch = batches.batch([40, 5], [1 + drafts] * 2, BLOCK)
+    with served_by():
+        attend(host.WavepairBackend, batch, drafts=drafts, capture=True)
+
+
+def test_adaptive_verification_keeps_its_graphs_on_triton():
+    builder = on_triton.WavepairBackend.get_builder_cls()
+    assert builder.get_varlen_cudagraph_max_query_len(configuration(drafts=3), None) == 4
+
+
+@both_hosts
+def test_a_mixed_batch_survives_vllms_fast_prefill_wrapper(served_by, host):
+    """--kv-sharing-fast-prefill copies each batch into a class of its own."""
+    batch = batches.batch([40, 20], [1, 33], BLOCK)
+    with served_by(hip=1):
+        out = attend(create_fast_prefill_custom_backend("Fast", host.WavepairBackend), batch)
+    assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the largest tensor that is made."""
+
+    most_bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        self.most_bytes = max(self.most_bytes, result.nbytes)
+        return result
+
+
+@both_hosts
+@pytest.mark.parametrize(
+    ("arch", "sizes", "options", "mebibytes"),
+    [
+        ("gfx950", {"sequences": 8, "length": 4096}, {}, 16),
+        ("gfx950", {"sequences": 1024, "length": 1 << 17}, {}, 512),
+        ("gfx950", {"sequences": 1024, "length": 1 << 21}, {}, 1024),  # one sequence
+        ("gfx950", {}, {"kv_cache_dtype": "fp8"}, 0),
+        ("gfx950", {}, {"sliding_window": 4}, 0),
+        ("gfx942", {}, {}, 0),
+    ],
+)
+def test_the_memory_profile_sees_the_fp8_workspace(
+    monkeypatch, served_by, host, arch, sizes, options, mebibytes
+):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
+    ours = implementation(host.WavepairFp8Backend, configuration(kv_heads=2, **sizes), **options)
+    q, k, v, out = torch.ones(4, 9, 2, 128, dtype=torch.bfloat16)
+    layer, no_cache = SimpleNamespace(layer_name="model.layers.3.attn"), torch.empty(0)
+    with served_by(), Allocations() as seen:
+        ours.forward(layer, q, k, v, no_cache, None, output=out)
+    assert seen.most_bytes >> 20 == mebibytes
+    assert not out.any()
 
 
 @both_hosts

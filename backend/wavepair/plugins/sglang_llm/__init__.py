@@ -13,7 +13,10 @@ import torch
 from wavepair.plugins import hosting
 
 _HOSTS = ("aiter", "triton", "torch_native")
-_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+# The fields that choose a prefill backend, each overriding those after it.
+_TARGET_FIELDS = ("prefill_attention_backend", "attention_backend")
+_DRAFT_FIELDS = ("speculative_draft_attention_backend", *_TARGET_FIELDS)
+_FIELDS = (*_DRAFT_FIELDS, "decode_attention_backend")
 
 
 def register() -> None:
@@ -51,10 +54,13 @@ def _host(device: str | None) -> str:
 def _build(host: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
     backend = stock_factory(runner)
     raw = getattr(runner, "server_args", None)
-    name = getattr(raw, "prefill_attention_backend", None) or getattr(
-        raw, "attention_backend", None
-    )
-    if name in hosting.PRECISION_OF:
+    fields = _DRAFT_FIELDS if getattr(runner, "is_draft_worker", False) else _TARGET_FIELDS
+    name = next(filter(None, (getattr(raw, field, None) for field in fields)), None)
+    if name not in hosting.PRECISION_OF:
+        return backend
+    with hosting.seam("sglang"):
+        serves_prefill = host == runner.prefill_attention_backend_str
+    if serves_prefill:
         from wavepair.plugins.sglang_llm import extend
 
         extend.take_over(backend, host, name)

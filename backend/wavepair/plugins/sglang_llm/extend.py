@@ -30,6 +30,7 @@ class Extend(NamedTuple):
     name: str
     layer: Any
     batch: Any
+    metadata: Any  # the host's, made anew for each batch
 
     @property
     def precision(self) -> str:
@@ -62,7 +63,8 @@ def take_over(backend: Any, host: str, name: str) -> None:
     ) -> Any:
         if forward_batch.forward_mode not in _PREFILL_MODES:
             return stock(q, k, v, layer, forward_batch, *rest, **named)
-        extend, reached = Extend(name, layer, forward_batch), False
+        extend = Extend(name, layer, forward_batch, backend.forward_metadata)
+        reached = False
 
         def adapt(adapter: Callable[..., Any], kernel: Any, /, *rest: Any, **named: Any) -> Any:
             nonlocal reached
@@ -108,7 +110,11 @@ def _aiter_paged(kernel: Callable[..., Any], extend: Extend, *rest: Any, **optio
     extras["a blocked cache"] = pool_k.dim() != 3
     if prefill.left_to_framework(extras):
         return kernel(*rest, **options)
-    index = starts_k[:-1, None] + torch.arange(max_k, dtype=torch.int32, device=q.device)
+    listed, table = vars(extend.metadata).get("wavepair_table", (None, None))
+    if listed is not slots:  # a batch's layers share one table
+        index = starts_k[:-1, None] + torch.arange(max_k, dtype=torch.int32, device=q.device)
+        table = slots.index_select(0, index.clamp_(max=len(slots) - 1).flatten()).view_as(index)
+        extend.metadata.wavepair_table = slots, table
     served = prefill.attend(
         q,
         pool_k[:, None],
@@ -117,7 +123,7 @@ def _aiter_paged(kernel: Callable[..., Any], extend: Extend, *rest: Any, **optio
         cu_seqlens_k=starts_k,
         max_seqlen_q=max_q,
         max_seqlen_k=max_k,
-        block_table=slots[index.clamp_(max=len(slots) - 1)],
+        block_table=table,
         precision=extend.precision,
         **shared,
     )
@@ -186,6 +192,7 @@ def _triton_extend(kernel: Callable[..., Any], extend: Extend, *rest: Any, **opt
     _, extras = prefill.split(options, "page_size", "extend_seq_lens_cpu", "bf16_dot")
     for name in ("sliding_window_size", "xai_temperature_len"):
         extras[name] = (options.get(name) or 0) > 0
+    extras["a window on the prefix"] = starts_cached is not extend.metadata.kv_indptr
     extras["custom_mask"] = custom_mask
     extras["a quantized cache"] = pool_k.dtype != q.dtype or (k_scale, v_scale) != (1, 1)
     extras["a latent or blocked cache"] = pool_k.shape[1:] != new_k.shape[1:] or q.shape[-1] > 256

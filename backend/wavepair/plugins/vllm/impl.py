@@ -1,12 +1,18 @@
 """Splits a vLLM attention call: its prefill rows come here, and its decode rows stay with vLLM."""
 
+from copy import copy
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from wavepair.plugins import control, hosting, prefill
 
-_PLAIN_CACHES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+with hosting.seam("vllm"):
+    from vllm.config import get_current_vllm_config
+
+_16_BIT_CACHES = ("auto", "float16", "bfloat16")
+_PLAIN_CACHES = (*_16_BIT_CACHES, "fp8", "fp8_e4m3")
 
 
 class Forward(NamedTuple):
@@ -25,6 +31,14 @@ class Prefills(NamedTuple):
     max_keys: int
 
 
+def changed(batch: Any, **fields: Any) -> Any:
+    """`dataclasses.replace` fails on vLLM's metadata subclasses, whose constructors differ."""
+    result = copy(batch)
+    for name, value in fields.items():
+        setattr(result, name, value)
+    return result
+
+
 class PrefillImpl:
     """Mixed into one of vLLM's attention implementations, ahead of it."""
 
@@ -33,6 +47,7 @@ class PrefillImpl:
     extends: str
     # Set by the host's constructor.
     scale: float
+    num_kv_heads: int
     sliding_window: tuple[int, int]
     logits_soft_cap: float
     alibi_slopes: Tensor | None
@@ -43,6 +58,9 @@ class PrefillImpl:
         super().__init__(*arguments, **named)
         with hosting.seam("vllm"):
             hosting.require(self, "scale", "sliding_window", "logits_soft_cap", "sinks")
+            config = get_current_vllm_config()
+            self._most_sequences = config.scheduler_config.max_num_seqs
+            self._most_keys = config.model_config.max_model_len
         hosting.announce("vllm", self.name, self.extends)
 
     def forward(
@@ -59,8 +77,10 @@ class PrefillImpl:
         **extras: Any,
     ) -> Tensor:
         extras |= {"output_scale": output_scale, "output_block_scale": output_block_scale}
-        if attn_metadata is not None:  # it is None while vLLM measures memory
-            call = Forward(layer, query, key, value, kv_cache, output)
+        call = Forward(layer, query, key, value, kv_cache, output)
+        if attn_metadata is None:
+            self._show_workspace(call)
+        else:
             attn_metadata = self.serve_prefills(call, attn_metadata, dict(extras))
             if attn_metadata is None:
                 return output
@@ -80,11 +100,7 @@ class PrefillImpl:
         extras: dict[str, Any],
     ) -> bool:
         """Whether the rows were served. Without `cache`, their only keys are their own."""
-        extras |= {
-            "a sliding window": self.sliding_window != (-1, -1),
-            "a soft cap": self.logits_soft_cap,
-            "ALiBi": self.alibi_slopes,
-            "sinks": self.sinks,
+        extras |= self._layer_extras() | {
             "attention that is not causal": batch.causal is not True,
             "this kv_cache_dtype": cache is not None and self.kv_cache_dtype not in _PLAIN_CACHES,
         }
@@ -103,7 +119,6 @@ class PrefillImpl:
         for name, x in (("q", q), ("k", k), ("v", v)):
             if x.element_size() == 1:
                 options[f"{name}_descale"] = getattr(call.layer, f"_{name}_scale")
-        index = control.layer_index(call.layer.layer_name)
         served = prefill.attend(
             q,
             k,
@@ -112,8 +127,29 @@ class PrefillImpl:
             max_seqlen_k=rows.max_keys,
             softmax_scale=self.scale,
             causal=True,
-            precision=control.layer_precision(hosting.PRECISION_OF[self.name], index),
+            precision=self._precision(call.layer),
             out=call.output[rows.tokens],
             **options,
         )
         return served is not None
+
+    def _layer_extras(self) -> dict[str, Any]:
+        return {
+            "a sliding window": self.sliding_window != (-1, -1),
+            "a soft cap": self.logits_soft_cap,
+            "ALiBi": self.alibi_slopes,
+            "sinks": self.sinks,
+        }
+
+    def _precision(self, layer: Any) -> str:
+        index = control.layer_index(layer.layer_name)
+        return control.layer_precision(hosting.PRECISION_OF[self.name], index)
+
+    def _show_workspace(self, call: Forward) -> None:
+        """vLLM sizes its cache by the peak memory of a pass that has no metadata."""
+        quantizes = self._precision(call.layer) == "fp8" and self.kv_cache_dtype in _16_BIT_CACHES
+        if quantizes and not prefill.asked_for(self._layer_extras()):
+            size = prefill.gathered_bytes(
+                call.query, self.num_kv_heads, self._most_sequences, self._most_keys
+            )
+            call.query.new_empty(size, dtype=torch.uint8)

@@ -1,10 +1,9 @@
 """vLLM's AITER backend with our prefill. Its metadata, cache, decode and graphs are inherited."""
 
-from dataclasses import replace
 from typing import Any
 
 from wavepair.plugins import hosting
-from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills
+from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills, changed
 
 with hosting.seam("vllm"):
     from vllm.v1.attention.backends.rocm_aiter_fa import (
@@ -42,7 +41,7 @@ class WavepairImpl(PrefillImpl, AiterFlashAttentionImpl):
             extras["a shuffled cache"] = rocm_aiter_ops.is_shuffle_kv_cache_enabled()
         if not self.attend(call, batch, rows, cache, extras):
             return batch
-        return replace(batch, num_extends=0, num_prefills=0) if batch.num_decodes else None
+        return changed(batch, num_extends=0, num_prefills=0) if batch.num_decodes else None
 
 
 class WavepairFp8Impl(WavepairImpl):

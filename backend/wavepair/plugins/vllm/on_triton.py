@@ -1,13 +1,13 @@
 """vLLM's Triton backend with our prefill, for machines without AITER."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from wavepair.plugins import hosting
-from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills
+from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills, changed
 
 with hosting.seam("vllm"):
-    from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
+    from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, max_decode_query_len
     from vllm.v1.attention.backends.triton_attn import (
         TritonAttentionBackend,
         TritonAttentionImpl,
@@ -21,6 +21,16 @@ with hosting.seam("vllm"):
     hosting.require(TritonAttentionMetadataBuilder, "_init_reorder_batch_threshold")
 
 
+@dataclass(kw_only=True)
+class WavepairMetadata(TritonAttentionMetadata):
+    """vLLM's wrappers copy a batch field by field, so a plain attribute would be lost."""
+
+    num_decodes: int
+    num_prefills: int
+    num_decode_tokens: int
+    max_decode_len: int
+
+
 class WavepairBuilder(TritonAttentionMetadataBuilder):
     """Has vLLM put the decodes first, and notes where they end."""
 
@@ -31,20 +41,32 @@ class WavepairBuilder(TritonAttentionMetadataBuilder):
         super().__init__(*arguments, **named)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
 
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int:
+        """A batch of decodes is all the host's, whatever their lengths."""
+        return max_decode_query_len(vllm_config)
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, *rest: Any, **named: Any
-    ) -> Any:
+    ) -> WavepairMetadata:
         batch = super().build(common_prefix_len, common_attn_metadata, *rest, **named)
-        batch.split = split_decodes_and_prefills(common_attn_metadata, self.reorder_batch_threshold)
-        return batch
+        longest = self.reorder_batch_threshold
+        decodes, prefills, tokens, _ = split_decodes_and_prefills(common_attn_metadata, longest)
+        return WavepairMetadata(
+            **vars(batch),
+            num_decodes=decodes,
+            num_prefills=prefills,
+            num_decode_tokens=tokens,
+            max_decode_len=longest,
+        )
 
 
 class WavepairImpl(PrefillImpl, TritonAttentionImpl):
     extends = "TRITON_ATTN"
 
     def serve_prefills(self, call: Forward, batch: Any, extras: dict[str, Any]) -> Any:
-        decodes, prefills, decode_tokens, _ = batch.split
-        if prefills == 0:
+        decodes, decode_tokens = batch.num_decodes, batch.num_decode_tokens
+        if batch.num_prefills == 0:
             return batch
         extras |= {
             "encoder or cross-attention": self.attn_type != AttentionType.DECODER,
@@ -60,7 +82,7 @@ class WavepairImpl(PrefillImpl, TritonAttentionImpl):
                 pages = pages.view(self.fp8_dtype)
             cache = pages[..., : self.head_size], pages[..., self.head_size :]
         rows = Prefills(
-            slice(decodes, decodes + prefills),
+            slice(decodes, decodes + batch.num_prefills),
             slice(decode_tokens, batch.num_actual_tokens),
             batch.max_query_len,
             batch.max_seq_len,
@@ -69,10 +91,10 @@ class WavepairImpl(PrefillImpl, TritonAttentionImpl):
             return batch
         if decodes == 0:
             return None
-        return replace(
+        return changed(
             batch,
             num_actual_tokens=decode_tokens,
-            max_query_len=decode_tokens - decodes + 1,  # each has at least one token
+            max_query_len=batch.max_decode_len,
             query_start_loc=batch.query_start_loc[: decodes + 1],
             seq_lens=batch.seq_lens[:decodes],
             block_table=batch.block_table[:decodes],
