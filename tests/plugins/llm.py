@@ -1,7 +1,9 @@
 """One short conversation with an LLM server, and the distance between two servers' answers."""
 
+import json
 import math
 import os
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -12,6 +14,8 @@ from tests.support import models
 
 ADDRESS = "--host", "127.0.0.1", "--port", PORT
 CHUNK_TOKENS = 192
+NEW_TOKENS = 10
+DRAFT_TOKENS = 3
 TOP = 20
 WHOLE_MODEL = os.environ.get("WHOLE_MODEL") == "1"  # 22 times the attention to simulate
 LAYERS = 30 if WHOLE_MODEL else 2
@@ -22,25 +26,31 @@ class Served(NamedTuple):
     # For each prompt, {token: log-probability} of the likeliest tokens at each scored position.
     logprobs: list[list[dict[int, float]]]
     cached_tokens: list[int]
+    # For each prompt, every token generated, with the likeliest tokens at its position.
+    generated: list[list[tuple[int, dict[int, float]]]]
+    accepted_drafts: int
 
 
 @cache
-def rounds(folder):
+def rounds(folder, speculate):
     """Prompts sent together, as (token ids, whether to score every position)."""
     from transformers import AutoTokenizer
 
     ids = AutoTokenizer.from_pretrained(folder)(activations.PASSAGE.read_text()).input_ids
-    return [
-        [(ids[:300], True)],  # longer than a chunk
-        [(ids[:337], False), (ids[400:409], False), (ids[500:565], False), (ids[700:957], False)],
-    ]
+    scored = [(ids[:300], True)]  # longer than a chunk
+    together = [(ids[a:b], False) for a, b in ((0, 337), (400, 409), (500, 565), (700, 957))]
+    return [together] if speculate else [scored, together]
 
 
-def vllm(backend, ranks=1, aiter=False, **settings):
+def vllm(backend, ranks=1, aiter=False, speculate=False, **settings):
+    """Speculates by n-grams."""
     folder = models.wide_smollm2(WHOLE_MODEL)
+    ngrams = {"method": "ngram", "num_speculative_tokens": DRAFT_TOKENS}
+    ngrams |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    drafting = ["--speculative-config", json.dumps(ngrams)]
 
     def body(ids, scored):
-        options = {"max_tokens": 4, "temperature": 0, "return_tokens_as_token_ids": True}
+        options = {"max_tokens": NEW_TOKENS, "temperature": 0, "return_tokens_as_token_ids": True}
         return {
             "prompt": ids,
             "logprobs": TOP,
@@ -54,29 +64,44 @@ def vllm(backend, ranks=1, aiter=False, **settings):
         *["--block-size", 16, "--kv-cache-memory-bytes", 1 << 27, "--enforce-eager"],
         *["--shutdown-timeout", 30],
         *["--enable-prompt-tokens-details", "--tensor-parallel-size", ranks],
-        settings=settings,
+        *(drafting if speculate else []),
+        settings=settings | ({"USE_GPU_MODEL_RUNNER": "1"} if speculate else {}),
         aiter=aiter,
         route="/v1/completions",
-        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder)],
+        report="/metrics",
+        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder, speculate)],
     )
-    logprobs, cached = [], []
+
+    def number(token):
+        return int(token.removeprefix("token_id:"))
+
+    logprobs, cached, generated = [], [], []
     for reply in (reply for replies in run.replies for reply in replies):
         [choice] = reply["choices"]
         prompt = (choice.get("prompt_logprobs") or [])[1:]
-        first = choice["logprobs"]["top_logprobs"][0]
+        tops = [
+            {number(token): value for token, value in top.items()}
+            for top in choice["logprobs"]["top_logprobs"]
+        ]
+        generated.append(list(zip(map(number, choice["logprobs"]["tokens"]), tops, strict=True)))
         logprobs.append(
             [{int(token): entry["logprob"] for token, entry in top.items()} for top in prompt]
-            + [{int(token.removeprefix("token_id:")): value for token, value in first.items()}]
+            + tops[:1]
         )
         cached.append((reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0))
-    return Served(run, logprobs, cached)
+    accepted = re.findall(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\d+)", run.log, re.M)
+    return Served(run, logprobs, cached, generated, sum(map(int, accepted)))
 
 
-def sglang(backend, ranks=1, aiter=False, **settings):
+def sglang(backend, ranks=1, aiter=False, speculate=False, **settings):
+    """Speculates with the model as its own draft."""
     folder = models.wide_smollm2(WHOLE_MODEL)
+    drafting = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folder]
+    drafting += ["--speculative-num-steps", DRAFT_TOKENS, "--speculative-eagle-topk", 1]
+    drafting += ["--speculative-num-draft-tokens", DRAFT_TOKENS + 1]
 
     def body(ids, scored):
-        options = {"sampling_params": {"max_new_tokens": 4, "temperature": 0}}
+        options = {"sampling_params": {"max_new_tokens": NEW_TOKENS, "temperature": 0}}
         options |= {"return_logprob": True, "top_logprobs_num": TOP}
         return {"input_ids": ids, "logprob_start_len": 0 if scored else -1} | options
 
@@ -85,17 +110,23 @@ def sglang(backend, ranks=1, aiter=False, **settings):
         *["sglang", "serve", "--model-path", folder, "--attention-backend", backend, *ADDRESS],
         *["--device", "cpu", "--chunked-prefill-size", CHUNK_TOKENS],
         *["--max-total-tokens", 4096, "--skip-server-warmup", "--tp-size", ranks],
+        *(drafting if speculate else []),
         settings=settings | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(ranks)))},
         aiter=aiter,
         route="/generate",
-        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder)],
+        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder, speculate)],
     )
-    logprobs, cached = [], []
+    logprobs, cached, generated, accepted = [], [], [], 0
     for reply in (reply["meta_info"] for replies in run.replies for reply in replies):
         positions = [*(reply.get("input_top_logprobs") or []), reply["output_top_logprobs"][0]]
         logprobs.append([{token: value for value, token, _ in top} for top in positions if top])
         cached.append(reply["cached_tokens"])
-    return Served(run, logprobs, cached)
+        tokens = [token for _, token, _ in reply["output_token_logprobs"]]
+        tops = [{token: value for value, token, _ in top} for top in reply["output_top_logprobs"]]
+        generated.append(list(zip(tokens, tops, strict=True)))
+        if speculate:  # the prefill gives one token, and each verification one beside its drafts
+            accepted += len(tokens) - 1 - reply["spec_verify_ct"]
+    return Served(run, logprobs, cached, generated, accepted)
 
 
 def divergences(stock, ours):
@@ -107,6 +138,20 @@ def divergences(stock, ours):
         sum(_divergence(*pair) for pair in zip(a, b, strict=True)) / len(a)
         for a, b in zip(stock.logprobs, ours.logprobs, strict=True)
     ]
+
+
+def divergences_while_agreed(stock, ours):
+    """The KL at each generated position whose context is the same in both.
+
+    A near tie may send two correct servers down different texts.
+    """
+    result = []
+    for a, b in zip(stock.generated[-len(ours.generated) :], ours.generated, strict=True):
+        for (token_a, top_a), (token_b, top_b) in zip(a, b, strict=True):
+            result.append(_divergence(top_a, top_b))
+            if token_a != token_b:
+                break
+    return result
 
 
 def _divergence(a, b):

@@ -1,6 +1,7 @@
 """Runs one framework command inside a new network namespace, and talks to it if it is a server.
 
-Reads a JSON job from stdin and prints the replies. The command's own output goes to stderr.
+Reads a JSON job from stdin and prints the replies. The command's own output goes to stderr, as
+does the page that the job names as its `report`.
 """
 
 import contextlib
@@ -28,6 +29,8 @@ def main():
         if "rounds" in job:
             wait_until_healthy(process)
             print(json.dumps([send_together(job["route"], bodies) for bodies in job["rounds"]]))
+            if "report" in job:
+                print(fetch(job["report"]).decode(), file=sys.stderr)
             process.terminate()
         status = process.wait(PATIENCE_S)
         return 0 if "rounds" in job else status  # SGLang ends by killing itself

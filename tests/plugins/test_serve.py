@@ -3,7 +3,9 @@
 WHOLE_MODEL=1 serves all 30 layers. With -s, the tests print their divergences.
 """
 
+import os
 import re
+from statistics import mean
 
 import pytest
 
@@ -60,3 +62,16 @@ def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve,
     ours = serve("wavepair_fp8", ranks, WAVEPAIR_SIMULATE="gfx950")
     assert re.search("rank 0 is wavepair_fp8 .* extending (torch_native|TRITON_ATTN)", ours.run.log)
     check(stock, ours, ranks, FP8_NATS)
+
+
+def test_speculation_generates_what_the_stock_backend_does_without_it(serve, stock):
+    if serve is llm.vllm and os.environ.get("SPECULATE_IN_VLLM") != "1":
+        pytest.skip("two minutes, half of them in Triton's interpreter; set SPECULATE_IN_VLLM=1")
+    ours = serve("wavepair", aiter=True, speculate=True, WAVEPAIR_SIMULATE="gfx942")
+    divergences = llm.divergences_while_agreed(stock, ours)
+    print(f"calls: {ours.run.calls}; {ours.accepted_drafts} drafts accepted;", end=" ")
+    print(f"mean KL {mean(divergences):.1e} over {len(divergences)} tokens")
+    assert list(ours.run.calls[0]) == ["hip"]
+    assert ours.accepted_drafts >= len(ours.generated)
+    assert len(divergences) >= len(ours.generated) * llm.NEW_TOKENS // 2
+    assert mean(divergences) < BF16_NATS

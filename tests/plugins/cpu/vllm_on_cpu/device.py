@@ -1,3 +1,4 @@
+import os
 from unittest import mock
 
 from vllm.platforms.cpu import CpuPlatform
@@ -16,7 +17,8 @@ class Platform(CpuPlatform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
-        return True
+        """It cannot speculate. The GPU's runner can, slowly, in Triton's interpreter."""
+        return "USE_GPU_MODEL_RUNNER" not in os.environ
 
     @classmethod
     def import_kernels(cls):

@@ -1,8 +1,9 @@
 """The few compiled operations that greedy serving needs, in plain PyTorch."""
 
-import torch
+from importlib import import_module
 
-from tests.support import reference
+import torch
+from paged import paged_attention, rows_of
 
 
 def patch_bookkeeping(cpu_ops):
@@ -28,6 +29,7 @@ def patch_aiter_backend(backend):
     torch.zeros = lambda *shape, pin_memory=False, **options: zeros(*shape, **options)
     torch.ops._C_cache_ops.reshape_and_cache_flash = write_cache
     torch.ops.aiter.paged_attention_v1 = paged_attention_v1
+    import_module("aiter.ops.triton.unified_attention").unified_attention = paged_attention
 
 
 def write_cache(key, value, key_cache, value_cache, slots, cache_dtype, k_scale, v_scale):
@@ -37,26 +39,12 @@ def write_cache(key, value, key_cache, value_cache, slots, cache_dtype, k_scale,
         cache[where] = (x[live] / scale).to(cache.dtype)
 
 
-def paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
-    for request, rows in _rows(range(len(seqused_k)), cu_seqlens_q):
-        position = torch.arange(seqused_k[request])
-        where = block_table[request, position // k.shape[1]], position % k.shape[1]
-        tensors = q[None, rows], k[where][None], v[where][None]
-        mask = options["causal"], options["window_size"]
-        out[rows] = reference.attention(*tensors, softmax_scale, *mask)[0][0]
-
-
-def _rows(requests, starts):
-    """Each request's index into the runner's state, and its rows in the batch."""
-    return [(int(state), slice(*starts[i : i + 2].tolist())) for i, state in enumerate(requests)]
-
-
 def _length(rows):
     return rows.stop - rows.start
 
 
 def prepare_prefill_inputs_cpu(ids, lookahead, requests, starts, tokens, prompt_lens, computed):
-    for state, rows in _rows(requests, starts):
+    for state, rows in rows_of(requests, starts):
         if computed[state] < prompt_lens[state]:
             ids[rows] = tokens[state, computed[state] :][: _length(rows)]
 
@@ -64,7 +52,7 @@ def prepare_prefill_inputs_cpu(ids, lookahead, requests, starts, tokens, prompt_
 def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
     lengths.zero_()
     lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
-    for state, rows in _rows(requests, starts):
+    for state, rows in rows_of(requests, starts):
         positions[rows] = computed[state] + torch.arange(_length(rows))
 
 
@@ -83,7 +71,7 @@ def gather_block_table_cpu(table, output, requests, *sizes):
 
 def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block, enabled, padding):
     slots.fill_(padding)
-    for state, rows in _rows(requests, starts):
+    for state, rows in rows_of(requests, starts):
         slots[rows] = table[state, positions[rows] // block] * block + positions[rows] % block
 
 
@@ -93,7 +81,7 @@ def gumbel_sample_cpu(logits, *for_random_sampling):
 
 def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, tokens):
     following = torch.zeros(count, dtype=torch.int64)
-    for state, rows in _rows(requests, starts):
+    for state, rows in rows_of(requests, starts):
         following[rows] = tokens[state, computed[state] + 1 :][: _length(rows)]
     return following
 
@@ -101,7 +89,7 @@ def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, tokens)
 def post_update_cpu(
     requests, computed, last, bins, sampled, counts, rejected, starts, tokens, total
 ):
-    for i, (state, rows) in enumerate(_rows(requests, starts)):
+    for i, (state, rows) in enumerate(rows_of(requests, starts)):
         computed[state] += _length(rows)
         if counts[i]:
             last[state] = tokens[state, total[state]] = sampled[i, 0]
