@@ -20,7 +20,6 @@ from modelled.problem import EMPTY, WHOLE, Contender, Job, Problem, Step, inputs
 # Keys beyond those on a causal diagonal. The last two give the loop's cost.
 _PROBE_KEYS = (128, 512, 1024)
 _FP8_PROBE_KEYS = (128, 768, 1792)  # its iterations are longer, and unrolled further
-_QUERY_STEP = 64  # partly filled tiles are rounded up to this
 _MOST_SAMPLED_WORKGROUPS = 16
 
 
@@ -64,7 +63,8 @@ def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
     short, long = _curve(contender, problem)[-2:]
     short_cycles, long_cycles = _cycles(short, chip, crowd), _cycles(long, chip, crowd)
     cycles = (long_cycles - short_cycles) / (long.job.blocks - short.job.blocks)
-    busy = problem.matrix_cycles(*contender.tile(problem)) / cycles
+    tile = contender.tile(problem)
+    busy = problem.matrix_cycles(tile.queries, tile.keys) / cycles
     fixed = long_cycles - cycles * long.job.blocks
     return Loop(cycles, busy, fixed - _overlap(contender, problem, chip, crowd), fixed)
 
@@ -137,7 +137,7 @@ def _attention_launch(
         return _cycles(sample, chip, crowd) - as_whole(queries, sample.job.blocks)
 
     def price(job: Job) -> float:
-        queries = math.ceil(job.queries / _QUERY_STEP) * _QUERY_STEP or tile.queries
+        queries = math.ceil((job.queries + job.padding) / tile.step) * tile.step or tile.queries
         return as_whole(queries, job.blocks) + extra(queries, job.kind)
 
     trace = _trace(_curve(contender, problem)[-1])
@@ -156,10 +156,8 @@ def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Cr
     if not attention_step(contender, problem).queues:
         return 0
     probe = _small(contender, replace(problem, real_inputs=False), _FP8_PROBE_KEYS[1], None)
-    one, two, four = (
-        _cycles(next(_samples(contender, replace(probe, heads=n, kv_heads=n), WHOLE)), chip, crowd)
-        for n in (1, 2, 4)
-    )
+    probes = (replace(probe, heads=n * probe.heads, kv_heads=n) for n in (1, 2, 4))
+    one, two, four = (_cycles(next(_samples(contender, x, WHOLE)), chip, crowd) for x in probes)
     return one - (four - two) / 2
 
 
@@ -172,10 +170,11 @@ def _uniform_launch(step: Step, chip: Parameters) -> float:
 
 
 def _small(contender: Contender, problem: Problem, keys: int, queries: int | None) -> Problem:
-    """One tile of one head, full unless `queries` says, on one CU so that nothing splits it."""
-    queries = queries or contender.tile(problem).queries
+    """One tile, full unless `queries` says, on one CU so that nothing splits it."""
+    tile = contender.tile(problem)
+    queries = (queries or tile.queries) // tile.heads
     lengths = ((queries, keys + queries * problem.causal),)
-    return replace(problem, lengths=lengths, heads=1, kv_heads=1, compute_units=1)
+    return replace(problem, lengths=lengths, heads=tile.heads, kv_heads=1, compute_units=1)
 
 
 def _curve(contender: Contender, problem: Problem, queries: int | None = None) -> list[Sample]:

@@ -1,18 +1,21 @@
-// Writes down what each workgroup of a launch would do, by the kernels' own schedule code.
+// Writes down what each wave of a launch would do, by the kernels' own schedule code.
 #include "common/mask.h"
 
 using namespace wavepair;
 
 struct Work {
-  int sequence, head, kv_head, first_query, queries, is_split, first_block, end_block, tile_blocks;
+  int sequence, head, kv_head, first_query, queries, is_split, first_block, end_block, blocks_seen;
 };
 
-KERNEL(64) list_jobs(Work* work, const Arguments* args) {
+KERNEL(kStrips) list_jobs(Work* work, const Arguments* args) {
   const Job job = job_of(args->schedule, workgroup_id());
-  const Tile tile = locate_tile<TILE_ROWS>(*args, job.tile);
-  const int blocks = Mask(tile, args->causal).blocks_seen_by<BLOCK_KEYS>(tile.queries - 1);
-  const BlockRange range = blocks_of(args->schedule, job, blocks);
-  work[workgroup_id()] = {int(tile.sequence), int(tile.head), int(tile.kv_head),
-                          tile.first_query,   tile.queries,   job.is_split,
-                          range.first,        range.end,      blocks};
+  const Tile tile = locate_tile<STRIP_ROWS>(*args, job.tile);
+  const Strip last_queries = strip_of<STRIP_ROWS>(*args, tile, 0);
+  const Strip strip = strip_of<STRIP_ROWS>(*args, tile, thread_id());
+  const BlockRange range =
+      blocks_of(args->schedule, job, blocks_seen<BLOCK_KEYS>(tile, last_queries, args->causal));
+  work[workgroup_id() * kStrips + thread_id()] = {
+      int(tile.sequence), int(strip.head), int(tile.kv_head),
+      strip.first_query,  strip.queries,   job.is_split,
+      range.first,        range.end,       blocks_seen<BLOCK_KEYS>(tile, strip, args->causal)};
 }

@@ -1,5 +1,6 @@
 """wavepair's compiled kernels as a contender, launched by the plan that production uses."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -33,17 +34,23 @@ def default_path(problem: Problem) -> str:
     return next((rule.to for rule in routing.yields("hip", call)), "hip")
 
 
-@cache
 def tile(problem: Problem) -> Tile:
-    kernel = catalog.find(_describe(problem, make_inputs(problem, filled=False))[0])
-    assert isinstance(kernel, catalog.Kernel), kernel
-    return Tile(kernel.tile_rows, kernel.block_keys)
+    kernel = _kernel(problem)
+    heads = math.gcd(problem.heads // problem.kv_heads, catalog.STRIPS)
+    return Tile(kernel.tile_rows, kernel.block_keys, heads * kernel.strip_rows, heads)
 
 
 def steps(problem: Problem, inputs: Inputs) -> list[Step]:
     call, request = _describe(problem, inputs)
     launches, _ = plan.make(call, request.operands(call, None))
     return [_step(problem, launch) for launch in launches]
+
+
+@cache
+def _kernel(problem: Problem) -> catalog.Kernel:
+    kernel = catalog.find(_describe(problem, make_inputs(problem, filled=False))[0])
+    assert isinstance(kernel, catalog.Kernel), kernel
+    return kernel
 
 
 def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
@@ -98,11 +105,16 @@ def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:
 
 
 def _jobs(problem: Problem, launch: plan.Launch, count: int) -> list[Job]:
-    def priced(work: jobs.Work) -> Job:
-        if work.queries <= 0:
+    kernel = _kernel(problem)
+
+    def priced(strips: list[jobs.Work]) -> Job:
+        work = strips[0]
+        if not work.queries:
             return Job(EMPTY, 0, 0, None)
         blocks = work.end_block - work.first_block
         stream = work.sequence, work.kv_head, work.first_block
-        return Job("part" if work.is_split else WHOLE, work.queries, blocks, stream)
+        queries = sum(strip.queries for strip in strips)
+        padding = sum(-strip.queries % kernel.strip_rows for strip in strips)
+        return Job("part" if work.is_split else WHOLE, queries, blocks, stream, padding)
 
-    return [priced(work) for work in jobs.of(launch, count, problem.arch, *tile(problem))]
+    return [priced(strips) for strips in jobs.of(launch, count, kernel)]

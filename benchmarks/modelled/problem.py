@@ -81,8 +81,9 @@ def inputs(problem: Problem, filled: bool) -> Inputs:
     if not filled:
         q, k, v = (_untouched(shape, problem.dtype) for shape in shapes)
     elif problem.real_inputs:
-        real_q, real_k, real_v = (x[:, :len_k].to(problem.dtype) for x in _real_head())
-        q, k, v = real_q[:, -len_q:].contiguous(), real_k, real_v
+        real_q, real_k, real_v = (x[:, :len_k].to(problem.dtype) for x in _real_heads())
+        heads = torch.arange(problem.heads) % real_q.shape[2]
+        q, k, v = real_q[:, -len_q:, heads].contiguous(), real_k, real_v
     else:
         q, k, v = (torch.randn(shape, generator=random).to(problem.dtype) for shape in shapes)
     cu_seqlens = tuple(torch.tensor(each, dtype=torch.int32) for each in starts)
@@ -96,13 +97,13 @@ def _untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _real_head() -> tuple[Tensor, Tensor, Tensor]:
-    """One head, with the model's softmax scale folded into q."""
+def _real_heads() -> tuple[Tensor, Tensor, Tensor]:
+    """The heads of one KV head, with the model's softmax scale folded into q."""
     from examples import activations
 
     q, k, v, scale = activations.capture(layers=[_REAL_LAYER])[_REAL_LAYER].padded()
     q = q * (scale * math.sqrt(q.shape[-1]))
-    return q[:, :, :1].contiguous(), k[:, :, :1].contiguous(), v[:, :, :1].contiguous()
+    return q[:, :, : q.shape[2] // k.shape[2]], k[:, :, :1].contiguous(), v[:, :, :1].contiguous()
 
 
 class Job(NamedTuple):
@@ -112,6 +113,7 @@ class Job(NamedTuple):
     queries: int  # in its tile
     blocks: int  # iterations of the loop over keys
     stream: Hashable  # equal for jobs that read the same keys
+    padding: int = 0  # further rows that it multiplies, in the middle of its tile
 
 
 WHOLE, EMPTY = "whole", "empty"
@@ -141,8 +143,10 @@ class Step:
 
 
 class Tile(NamedTuple):
-    queries: int  # at most
+    queries: int  # at most, over all its heads
     keys: int  # of an iteration
+    step: int = 64  # a partly filled tile is priced as a multiple of so many queries
+    heads: int = 1
 
 
 class Contender(Protocol):

@@ -37,7 +37,7 @@ struct Schedule {
   Divisor split_tiles;  // each is shared by `parts` workgroups; the others have one
   Divisor parts;
   Divisor xcds;
-  Divisor section_heads;  // heads whose tiles are interleaved, longest first
+  Divisor section_heads;  // KV heads whose tiles are interleaved, longest first
   Divisor section_tiles;  // the tiles of those heads
   u32 equal_tiles;        // nonzero if all tiles cost the same
 };
@@ -57,7 +57,7 @@ struct Arguments {
   u64 cu_seqlens_k;
   Paging paging;
   Schedule schedule;
-  Divisor heads;
+  Divisor kv_heads;
   Divisor heads_per_kv_head;
   u32 sequences;
   u32 causal;

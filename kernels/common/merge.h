@@ -9,23 +9,25 @@ constexpr int kMergeThreads = 256;
 constexpr int kMergeThreadsPerRow = kValueChannels / 8;
 constexpr int kMergeRows = kMergeThreads / kMergeThreadsPerRow;
 
-// The grid has kRows / kMergeRows workgroups for each split tile. `pack` rounds eight channels.
+// Each strip of a split tile has kRows / kMergeRows workgroups. `pack` rounds eight channels.
 template <int kRows, class Pack>
 DEVICE void merge(const Arguments& args, Pack pack) {
   static_assert(kRows % kMergeRows == 0);
   const Schedule& schedule = args.schedule;
-  const u32 split_tile = workgroup_id() / (kRows / kMergeRows);
-  const int first_row = workgroup_id() % (kRows / kMergeRows) * kMergeRows;
-  const int row = first_row + thread_id() / kMergeThreadsPerRow;
+  const u32 number = workgroup_id() / (kRows / kMergeRows);
+  const u32 split_tile = number / kStrips, index = number % kStrips;
+  const int row =
+      workgroup_id() % (kRows / kMergeRows) * kMergeRows + thread_id() / kMergeThreadsPerRow;
   const int chunk = thread_id() % kMergeThreadsPerRow;
   const Tile tile = locate_tile<kRows>(args, schedule.first_split_tile + split_tile);
-  if (row >= tile.queries) return;
+  const Strip strip = strip_of<kRows>(args, tile, index);
+  if (row >= strip.queries) return;
 
   RowTotals all{kLowestFloat, 0, 0};
   f32x4 values[2] = {};
 #pragma unroll 4
   for (u32 part = 0; part < schedule.parts.value; ++part) {
-    const auto partial = Partial<kRows>::at(args, slot_of(schedule, split_tile, part));
+    const auto partial = Partial<kRows>::at(args, slot_of(schedule, split_tile, part), index);
     const auto one = bits_as<RowTotals>(f32x4(partial->totals[row]));
     const float reference = fmax(all.reference, one.reference);
     const float old_weight = exp2((all.reference - reference) * args.scale_log2);
@@ -39,9 +41,9 @@ DEVICE void merge(const Arguments& args, Pack pack) {
 
   float channels[8];
   UNROLL for (int i = 0; i < 8; ++i) channels[i] = values[i / 4][i % 4] * all.normalizer();
-  rows_of(args.out, tile, first_row, kMergeRows)
-      .store16((row - first_row) * args.out.row_stride + 16 * chunk, pack(channels));
-  if (args.lse && chunk == 0) store_lse(args, tile, row, all);
+  const StripRows out(args.out, strip);
+  out.window().store16(row * out.stride + 16 * chunk, pack(channels));
+  if (args.lse && chunk == 0) store_lse(args, strip, row, all);
 }
 
 }  // namespace wavepair

@@ -22,21 +22,21 @@ struct alignas(16) RowTotals {
   }
 };
 
-DEVICE void store_lse(const Arguments& args, const Tile& tile, int row, const RowTotals& totals) {
-  if (row >= tile.queries) return;
-  const u64 head = tile.batch * args.heads.value + tile.head;
-  ((Global<float>*)args.lse)[head * args.q.rows + tile.first_row + row] =
+DEVICE void store_lse(const Arguments& args, const Strip& strip, int row, const RowTotals& totals) {
+  if (row >= strip.queries) return;
+  const u64 head = strip.batch * args.kv_heads.value * args.heads_per_kv_head.value + strip.head;
+  ((Global<float>*)args.lse)[head * args.q.rows + strip.first_row + row] =
       totals.lse(args.scale_log2);
 }
 
-// One part of a split tile, in the workspace.
+// One strip of one part of a split tile, in the workspace.
 template <int kRows>
 struct Partial {
   f32x4 weighted_values[kRows][kValueChannels / 4];  // not yet divided by the sum
   f32x4 totals[kRows];                               // RowTotals
 
-  DEVICE static Global<Partial>* at(const Arguments& args, u32 slot) {
-    return (Global<Partial>*)args.partials + slot;
+  DEVICE static Global<Partial>* at(const Arguments& args, u32 slot, u32 strip) {
+    return (Global<Partial>*)args.partials + (slot * kStrips + strip);
   }
 };
 

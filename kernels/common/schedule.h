@@ -1,7 +1,7 @@
 // Which tile of queries, and which part of its keys, a workgroup takes.
 //
 // The hardware deals workgroups to the XCDs in turn, and each XCD has its own L2. Tiles are
-// numbered section by section; a section is some heads, with their last (under a causal mask,
+// numbered section by section; a section is some KV heads, with their last (under a causal mask,
 // longest) tiles first.
 //
 //   Equal tiles    A section is one head, and each XCD takes a run of consecutive tiles.
@@ -47,8 +47,8 @@ DEVICE Job job_of(const Schedule& schedule, u32 workgroup) {
 
 struct TilePlace {
   u32 batch;
-  u32 head;
-  u32 index;  // among that head's tiles, which count back from a sequence's last query
+  u32 kv_head;
+  u32 index;  // among that head's tiles; see tile.h
 };
 
 DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
@@ -57,7 +57,7 @@ DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
   const u32 in_section = schedule.section_tiles.remainder(tile);
   const u32 head = schedule.section_tiles.divide(tile) * heads.value +
                    gather_by_xcd(heads.remainder(in_section), heads.value, schedule.xcds);
-  return {args.heads.divide(head), args.heads.remainder(head), heads.divide(in_section)};
+  return {args.kv_heads.divide(head), args.kv_heads.remainder(head), heads.divide(in_section)};
 }
 
 // Blocks of keys, first <= block < end. Never empty: a block of masked keys does no harm.

@@ -1,36 +1,50 @@
 // Where a tile's queries and its sequence's keys lie, in batched and in packed tensors.
+//
+// A "strip" is one wave's queries: kRows consecutive ones of one head. A tile is kStrips strips
+// that read the same keys. A KV head's strips are numbered back from the sequence's last query,
+// taking its query heads in turn. With three of those, 48 rows to a strip and 200 queries:
+//
+//   queries   0-7    8-55    56-103   104-151   152-199
+//   head 0    12     9       6        3         0
+//   head 1    13     10      7        4         1          strips 0-7 are the first tile
+//   head 2    14     11      8        5         2
+//
+// So grouped heads fill a tile with few queries, and leave it a short causal diagonal. The partly
+// filled strips are the first queries, where a causal mask leaves the fewest keys.
 #pragma once
 
 #include "common/schedule.h"
 
 namespace wavepair {
 
+constexpr int kStrips = 8;
+
 struct Tile {
   u32 batch;
   u32 sequence;  // the row of the page table
-  u32 head;
   u32 kv_head;
-  u32 first_row;    // of the tile, in q and out
-  int first_query;  // of the tile, in its sequence
-  int queries;      // in the tile; 0 or less for a spare tile
-  int sequence_queries;
-  u32 first_key_row;  // of the sequence, in k and v
+  u32 first_strip;
+  u32 first_query_row;  // of the sequence, in q and out
+  int queries;          // of the sequence
+  u32 first_key_row;    // likewise, in k and v
   int keys;
 };
 
-// Packed sequence s owns the tiles from cu_seqlens_q[s] / kRows + s on. That leaves it at most one
-// spare tile, and the host needs no lengths to size the grid.
-template <int kRows>
-DEVICE u32 first_tile_of(Constant<u32>* starts, u32 sequence) {
-  return starts[sequence] / kRows + sequence;
-}
+struct Strip {
+  u32 batch;
+  u32 head;
+  u32 first_row;    // in q and out
+  int first_query;  // in its sequence
+  int queries;      // 0 for a spare strip. If a tile's first is spare, all are
+};
 
-template <int kRows>
-DEVICE u32 sequence_owning(Constant<u32>* starts, u32 sequences, u32 tile_index) {
+// The last sequence that starts at or before `number`.
+template <class Start>
+DEVICE u32 sequence_owning(u32 number, u32 sequences, Start start_of) {
   u32 low = 0;
   for (u32 high = sequences; high - low > 1;) {
     const u32 middle = (low + high) / 2;
-    (first_tile_of<kRows>(starts, middle) <= tile_index ? low : high) = middle;
+    (start_of(middle) <= number ? low : high) = middle;
   }
   return low;
 }
@@ -54,32 +68,56 @@ DEVICE Tile locate_tile(const Arguments& args, u32 number) {
   u32 sequence = place.batch, index = place.index;
   u32 q_begin = 0, q_end = args.q.rows;
   if (args.cu_seqlens_q) {
-    const auto q_starts = (Constant<u32>*)args.cu_seqlens_q;
-    sequence = sequence_owning<kRows>(q_starts, args.sequences, index);
-    index = min(index - first_tile_of<kRows>(q_starts, sequence), q_end / kRows + 1);
-    q_begin = min(q_starts[sequence], q_end);
-    q_end = clamp(q_starts[sequence + 1], q_begin, q_end);
+    // Each packed sequence is allowed the most padding that its strips and its last tile can need.
+    // That leaves a few tiles spare, and the host needs no lengths to size the grid.
+    const auto starts = (Constant<u32>*)args.cu_seqlens_q;
+    const u32 group = args.heads_per_kv_head.value;
+    const u32 padding = (kRows - 1) * group + (kStrips - 1) * kRows;
+    const auto first_tile = [&](u32 s) {
+      return (starts[s] * group + s * padding) / (kStrips * kRows);
+    };
+    sequence = sequence_owning(index, args.sequences, first_tile);
+    index -= min(first_tile(sequence), index);
+    q_begin = min(starts[sequence], q_end);
+    q_end = clamp(starts[sequence + 1], q_begin, q_end);
   }
   const RowRange keys = key_rows(args, sequence);
-  // The partly filled tile is a sequence's first, where a causal mask leaves it the fewest keys.
-  const int sequence_queries = q_end - q_begin, end_query = sequence_queries - index * kRows;
-  const int first_query = max(end_query - kRows, 0);
   return {.batch = place.batch,
           .sequence = sequence,
-          .head = place.head,
-          .kv_head = args.heads_per_kv_head.divide(place.head),
-          .first_row = q_begin + first_query,
-          .first_query = first_query,
-          .queries = end_query - first_query,
-          .sequence_queries = sequence_queries,
+          .kv_head = place.kv_head,
+          .first_strip = index * kStrips,
+          .first_query_row = q_begin,
+          .queries = int(q_end - q_begin),
           .first_key_row = keys.first,
           .keys = int(keys.count)};
 }
 
-// `count` of a tile's rows in q or out, from its row `first` on; the window ends with the tile.
-DEVICE Window rows_of(const Tensor& tensor, const Tile& tile, int first, int count) {
-  return Window(tensor.address(tile.batch, tile.head, tile.first_row + first),
-                clamp(tile.queries - first, 0, count) * tensor.row_stride);
+// The host keeps a grid below 2^32 threads, so the rows that are counted back here stay below 2^32.
+template <int kRows>
+DEVICE Strip strip_of(const Arguments& args, const Tile& tile, u32 index) {
+  const Divisor& group = args.heads_per_kv_head;
+  const u32 number = tile.first_strip + index;
+  const u32 end_query = tile.queries - min<u32>(group.divide(number) * kRows, tile.queries);
+  const u32 queries = min<u32>(end_query, kRows);
+  return {.batch = tile.batch,
+          .head = tile.kv_head * group.value + group.remainder(number),
+          .first_row = tile.first_query_row + end_query - queries,
+          .first_query = int(end_query - queries),
+          .queries = int(queries)};
 }
+
+// A strip's rows in q or out.
+struct StripRows {
+  DEVICE StripRows(const Tensor& tensor, const Strip& strip)
+      : address(tensor.address(strip.batch, strip.head, strip.first_row)),
+        bytes(strip.queries * tensor.row_stride),
+        stride(tensor.row_stride) {}
+
+  DEVICE Window window() const { return Window(address, bytes); }
+
+  u64 address;
+  u32 bytes;
+  u32 stride;
+};
 
 }  // namespace wavepair

@@ -18,9 +18,8 @@
 
 namespace wavepair {
 
-DEVICE void load_queries(const Arguments& args, const Tile& tile, int first_row, const Lane& lane,
-                         Queries& q) {
-  const Window rows = rows_of(args.q, tile, first_row, kWaveRows);
+DEVICE void load_queries(const Arguments& args, const Strip& strip, const Lane& lane, Queries& q) {
+  const Window rows = StripRows(args.q, strip).window();
   UNROLL for (int i = 0; i < kLaneChunks; ++i) {
     UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
       q[slab][i] = rows.load16(lane.chunk_offset(slab, i, args.q.row_stride));
@@ -33,14 +32,13 @@ DEVICE void zero_now(Outputs& o) {
   UNROLL for (auto& slab : o) { UNROLL for (f32x4& four : slab) pin(four = 0); }
 }
 
-DEVICE void hide_unseen_keys(const Mask& mask, int first_row, int block, Scores& s) {
+DEVICE void hide_unseen_keys(const Mask& mask, int block, Scores& s) {
   const int first_key = block * kBlockKeys;
-  if (__builtin_expect(first_key + kBlockKeys <= mask.keys_seen_by(first_row), true)) return;
+  if (__builtin_expect(first_key + kBlockKeys <= mask.keys_seen_by(0), true)) return;
   const Lane lane;
   int seen[kQuerySlabs];
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    seen[slab] =
-        mask.keys_seen_by(first_row + kSlab * slab + lane.query) - first_key - 4 * lane.quarter;
+    seen[slab] = mask.keys_seen_by(kSlab * slab + lane.query) - first_key - 4 * lane.quarter;
   }
   for_each_score(s, [&](float x, int slab, int key) { return key < seen[slab] ? x : -kInfinity; });
 }
@@ -48,18 +46,18 @@ DEVICE void hide_unseen_keys(const Mask& mask, int first_row, int block, Scores&
 template <Rounding kRounding, class Rows>
 DEVICE void attend(const Arguments& args) {
   const Job job = job_of(args.schedule, workgroup_id());
-  const Tile tile = locate_tile<kTileRows>(args, job.tile);
-  if (tile.queries <= 0) return;
+  const Tile tile = locate_tile<kStripRows>(args, job.tile);
+  const Strip last_queries = strip_of<kStripRows>(args, tile, 0);
+  if (!last_queries.queries) return;
 
   const u32 wave = wave_id();
   const bool trails = wave >= kGroupWaves;
-  const int first_row = wave * kWaveRows;
-  const Mask mask(tile, args.causal);
+  const Strip strip = strip_of<kStripRows>(args, tile, wave);
+  const Mask mask(tile, strip, args.causal);
   const BlockRange blocks =
-      blocks_of(args.schedule, job, mask.blocks_seen_by<kBlockKeys>(tile.queries - 1));
-  const int wave_blocks =
-      first_row < tile.queries ? mask.blocks_seen_by<kBlockKeys>(first_row + kWaveRows - 1) : 0;
-  const int wave_end = clamp(wave_blocks, blocks.first + 1, blocks.end);
+      blocks_of(args.schedule, job, blocks_seen<kBlockKeys>(tile, last_queries, args.causal));
+  const int wave_end =
+      clamp(blocks_seen<kBlockKeys>(tile, strip, args.causal), blocks.first + 1, blocks.end);
 
   const Lane lane;
   Stager<Rows> stager(args, tile, blocks, wave, lane);
@@ -72,7 +70,7 @@ DEVICE void attend(const Arguments& args) {
   // The trailing group loads its queries a phase later, so as not to hold up the leading group's.
   stager.fetch();
   if (trails) barrier();
-  load_queries(args, tile, first_row, lane, q);
+  load_queries(args, strip, lane, q);
   zero_now(o);
   stager.commit();
 
@@ -90,7 +88,7 @@ DEVICE void attend(const Arguments& args) {
 
     set_priority<0>();
     stager.fetch();
-    hide_unseen_keys(mask, first_row, block, s);
+    hide_unseen_keys(mask, block, s);
     softmax.step(s, p, o);
     stager.commit();
   } while (++block < wave_end);
@@ -111,9 +109,9 @@ DEVICE void attend(const Arguments& args) {
   RowTotals totals[kQuerySlabs];
   softmax.totals(writer, totals);
   if (job.is_split) {
-    store_partial(args, job.slot, first_row, writer, o, totals);
+    store_partial(args, job.slot, wave, writer, o, totals);
   } else {
-    store_finished<kRounding>(args, tile, first_row, writer, o, totals);
+    store_finished<kRounding>(args, strip, writer, o, totals);
   }
 }
 
@@ -121,7 +119,7 @@ DEVICE void attend(const Arguments& args) {
   KERNEL(kThreads) attention_##name(Arguments args) { attend<rounding, ContiguousRows>(args); }  \
   KERNEL(kThreads) paged_attention_##name(Arguments args) { attend<rounding, PagedRows>(args); } \
   KERNEL(kMergeThreads) merge_##name(Arguments args) {                                           \
-    merge<kTileRows>(args, pack_bf16<rounding>);                                                 \
+    merge<kStripRows>(args, pack_bf16<rounding>);                                                \
   }
 
 KERNELS_FOR(rtne, Rounding::kNearestEven)

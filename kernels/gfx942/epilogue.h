@@ -7,9 +7,9 @@
 namespace wavepair {
 
 template <Rounding kRounding>
-DEVICE void store_finished(const Arguments& args, const Tile& tile, int first_row, const Lane& lane,
+DEVICE void store_finished(const Arguments& args, const Strip& strip, const Lane& lane,
                            const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
-  const Window out = rows_of(args.out, tile, first_row, kWaveRows);
+  const Window out = StripRows(args.out, strip).window();
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
     const float normalizer = totals[slab].normalizer();
     UNROLL for (int i = 0; i < kLaneChunks; ++i) {
@@ -21,15 +21,15 @@ DEVICE void store_finished(const Arguments& args, const Tile& tile, int first_ro
   }
   if (!args.lse || lane.quarter != 0) return;
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    store_lse(args, tile, first_row + kSlab * slab + lane.query, totals[slab]);
+    store_lse(args, strip, kSlab * slab + lane.query, totals[slab]);
   }
 }
 
-DEVICE void store_partial(const Arguments& args, u32 slot, int first_row, const Lane& lane,
+DEVICE void store_partial(const Arguments& args, u32 slot, u32 wave, const Lane& lane,
                           const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
-  const auto partial = Partial<kTileRows>::at(args, slot);
+  const auto partial = Partial<kStripRows>::at(args, slot, wave);
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    const int row = first_row + kSlab * slab + lane.query;
+    const int row = kSlab * slab + lane.query;
     UNROLL for (int i = 0; i < kLaneChunks; ++i) {
       UNROLL for (int c = 0; c < 8; c += 4) {
         partial->weighted_values[row][2 * (4 * i + lane.quarter) + c / 4] =

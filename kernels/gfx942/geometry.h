@@ -14,7 +14,7 @@ namespace wavepair {
 
 constexpr int kSlab = 16;
 constexpr int kHeadDim = 128;
-constexpr int kWaves = 8;
+constexpr int kWaves = kStrips;
 constexpr int kGroupWaves = 4;  // waves w and w + 4 share a SIMD
 constexpr int kThreads = kWaves * kLanes;
 
@@ -23,8 +23,7 @@ constexpr int kQuerySlabs = 3;
 constexpr int kKeySlabs = 4;
 constexpr int kChannelSlabs = kHeadDim / kSlab;
 
-constexpr int kWaveRows = kQuerySlabs * kSlab;
-constexpr int kTileRows = kWaves * kWaveRows;
+constexpr int kStripRows = kQuerySlabs * kSlab;
 constexpr int kBlockKeys = kKeySlabs * kSlab;
 
 // A chunk is 8 channels, or 16 bytes. A lane has 4 of a row's 16: chunks 4 i + quarter.

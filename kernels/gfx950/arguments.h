@@ -24,7 +24,6 @@ struct Fp8Arguments : Arguments {
   Tensor scales;  // a row is a word for one block of keys; see scales.h. Its base may be 0
   Tensor means;   // one 16-bit row for each sequence and head, taken from every key. Likewise
   Descale q_descale, k_descale, v_descale;
-  Divisor kv_heads;
   Format format;   // of q and of a 16-bit source; the output is fp16 if they are, else bf16
   u32 rotates;     // Q and K
   u32 jobs;        // see queue.h

@@ -18,7 +18,6 @@
 #include "gfx950/queries.h"
 #include "gfx950/softmax.h"
 #include "gfx950/stream.h"
-#include "gfx950/sweep.h"
 
 namespace wavepair {
 
@@ -29,10 +28,8 @@ class Wave {
   using Job = InLanes<JobPlan>;
   static_assert(Rings<kDim>::kBytes + Queue<JobPlan>::kLdsBytes <= 160 * 1024);
 
-  // The leading waves take the later rows, which have a causal tile's last block to themselves.
   DEVICE Wave(const Fp8Arguments& args, u32 wave, Job& first)
       : trails_(wave >= kGroupWaves),
-        first_row_((wave ^ kGroupWaves) * kSlab),
         rotates_(args.rotates),
         has_means_(args.means.base),
         wants_lse_(args.lse),
@@ -41,7 +38,7 @@ class Wave {
         products_(Lane()),
         queries_(args, Lane()),
         anchor_(Codes::anchor()) {
-    queries_.aim((*first).q.slab(first_row_));
+    queries_.aim((*first).q.window());
     queries_.fetch_from(0);
     UNROLL for (int i = 0; i < kStepsAhead; ++i) stream_.fetch();
     stream_.await();
@@ -51,13 +48,13 @@ class Wave {
 
   DEVICE void run(Job& job, Job& next) {
     const JobPlan plan = *job;
-    const Sweep sweep(plan.mask, plan.blocks, plan.queries, first_row_);
+    const Sweep& sweep = plan.sweep;
     Softmax<Codes> softmax(plan.descales.scale_log2, anchor_);
     stream_.then(next);
-    queries_.aim((*next).q.slab(first_row_));
+    queries_.aim((*next).q.window());
     float mean_score = 0;
     if (__builtin_expect(has_means_, false)) {
-      mean_score = queries_.product_with_mean(args(), (*job).tile);
+      mean_score = queries_.product_with_mean(plan.format, (*job).mean_key);
     }
     const Queries<kDim> q = queries_.finish(plan.format, rotates_, plan.descales.negates_scores);
     Outputs o;
@@ -65,7 +62,7 @@ class Wave {
 
     if (trails_) bare_barrier();
     attend(sweep, plan.scales, q, softmax, o);
-    idle(steps_of(plan.blocks) - (sweep.end - sweep.first));
+    idle(plan.steps - (sweep.end - sweep.first));
     if (!trails_) bare_barrier();
     store(job, o, softmax.totals(), mean_score);
   }
@@ -138,18 +135,15 @@ class Wave {
     const JobPlan plan = *job;
     const float descale = plan.descales.values;
     totals.reference = fma(totals.reference, plan.descales.scores, mean_score);
-    if (__builtin_expect(plan.is_split, false)) {
-      return store_partial(args(), plan.slot, first_row_, o, descale, totals);
-    }
-    store_finished(plan.out, plan.format, first_row_, o, totals.normalizer() * descale);
+    if (__builtin_expect(plan.partial, 0)) return store_partial(plan.partial, o, descale, totals);
+    store_finished(plan.out, plan.format, o, totals.normalizer() * descale);
     if (!wants_lse_) return;
     const Lane lane;
-    const Tile tile = (*job).tile;
-    if (lane.half == 0) store_lse(args(), tile, first_row_ + lane.row, totals);
+    const Strip strip = (*job).strip;
+    if (lane.half == 0) store_lse(args(), strip, lane.row, totals);
   }
 
   bool trails_;
-  int first_row_;
   bool rotates_;
   bool has_means_;
   bool wants_lse_;
@@ -194,7 +188,7 @@ ATTENTION_FOR(192_exact, 192, ExactCodes)
   KERNEL(kQuantizeThreads) quantize_192_##name(Fp8Arguments args) { quantize<192, Half>(args); } \
   KERNEL(kLanes) average_keys_##name(Fp8Arguments args) { average_keys<Half>(args); }            \
   KERNEL(kMergeThreads) merge_##name(Fp8Arguments args) {                                        \
-    merge<kTileRows>(args, pack_channels<Half>);                                                 \
+    merge<kStripRows>(args, pack_channels<Half>);                                                \
   }
 
 PASSES_FOR(bf16, __bf16)

@@ -27,10 +27,9 @@ DEVICE void store_slab(const Window& out, u32 offset, u32 second_offset, const f
   out.store16(second_offset, chunks[1]);
 }
 
-DEVICE void store_finished(const TileRows& rows, Format format, int first_row, const Outputs& o,
-                           float factor) {
+DEVICE void store_finished(const StripRows& rows, Format format, const Outputs& o, float factor) {
   const Lane lane;
-  const Window out = rows.slab(first_row);
+  const Window out = rows.window();
   const u32 offset = lane.id % 16 * rows.stride + lane.id / 16 * 16;
   const u32 second_offset = offset + 16 * rows.stride;
   with_half_type(format, [&]<class Half>(Half) {
@@ -43,18 +42,16 @@ DEVICE void store_finished(const TileRows& rows, Format format, int first_row, c
   });
 }
 
-DEVICE void store_partial(const Arguments& args, u32 slot, int first_row, const Outputs& o,
-                          float descale, const RowTotals& totals) {
+DEVICE void store_partial(u64 address, const Outputs& o, float descale, const RowTotals& totals) {
   const Lane lane;
-  const auto partial = Partial<kTileRows>::at(args, slot);
-  const int row = first_row + lane.row;
+  const auto partial = (Global<Partial<kStripRows>>*)address;
   UNROLL for (int slab = 0; slab < kChannelSlabs; ++slab) {
     UNROLL for (int r = 0; r < 16; r += 4) {
-      partial->weighted_values[row][(kSlab * slab + place_in_slab(r)) / 4 + lane.half] =
+      partial->weighted_values[lane.row][(kSlab * slab + place_in_slab(r)) / 4 + lane.half] =
           f32x4{o[slab][r], o[slab][r + 1], o[slab][r + 2], o[slab][r + 3]} * descale;
     }
   }
-  if (lane.half == 0) partial->totals[row] = bits_as<f32x4>(totals);
+  if (lane.half == 0) partial->totals[lane.row] = bits_as<f32x4>(totals);
 }
 
 template <class Half>

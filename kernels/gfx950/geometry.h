@@ -14,11 +14,11 @@ namespace wavepair {
 
 constexpr int kSlab = 32;
 constexpr int kPanel = 64;
-constexpr int kWaves = 8;
+constexpr int kWaves = kStrips;
 constexpr int kGroupWaves = 4;  // waves w and w + 4 share a SIMD
 constexpr int kThreads = kWaves * kLanes;
 
-constexpr int kTileRows = kWaves * kSlab;
+constexpr int kStripRows = kSlab;
 constexpr int kBlockKeys = 128;
 constexpr int kKeySlabs = kBlockKeys / kSlab;
 constexpr int kKeyPanels = kBlockKeys / kPanel;

@@ -1,32 +1,16 @@
 // All that a wave needs to know of a job, worked out ahead of time.
 #pragma once
 
-#include "common/mask.h"
+#include "gfx950/ring.h"
 #include "gfx950/scales.h"
+#include "gfx950/sweep.h"
 
 namespace wavepair {
 
-// A tile's rows in q or out.
-struct TileRows {
-  DEVICE TileRows(const Tensor& tensor, const Tile& tile)
-      : address(tensor.address(tile.batch, tile.head, tile.first_row)),
-        stride(tensor.row_stride),
-        count(tile.queries) {}
-
-  DEVICE Window slab(int first_row) const {
-    return Window(here(address + u64(u32(first_row)) * stride),
-                  here(clamp(count - first_row, 0, kSlab) * stride));
-  }
-
-  u64 address;
-  u32 stride;
-  int count;
-};
-
 // The caller's descales. That of the scores must be positive, since masks are -inf.
 struct Descales {
-  DEVICE Descales(const Fp8Arguments& args, const Tile& tile) {
-    const float q = args.q_descale.of(tile.sequence, tile.head);
+  DEVICE Descales(const Fp8Arguments& args, const Tile& tile, const Strip& strip) {
+    const float q = args.q_descale.of(tile.sequence, strip.head);
     const float k = args.k_descale.of(tile.sequence, tile.kv_head);
     values = args.v_descale.of(tile.sequence, tile.kv_head);
     scores = maximum(__builtin_fabsf(q * k), 0x1p-64f);
@@ -40,43 +24,57 @@ struct Descales {
   u32 negates_scores;
 };
 
+// The leading waves copy K and the trailing ones V, a slab of each block's keys to a wave.
+struct CopyShare {
+  DEVICE explicit CopyShare(u32 wave)
+      : of_values(wave >= kGroupWaves), first_key(wave % kGroupWaves * kSlab) {}
+
+  DEVICE Tensor tensor(const Arguments& args) const {
+    return of_values ? Tensor(args.v) : Tensor(args.k);
+  }
+
+  bool of_values;
+  int first_key;
+};
+
 // `Cursor` says where keys lie; see stream.h.
 template <class Cursor>
 struct Plan {
-  DEVICE Plan(const Fp8Arguments& args, const Job& job)
-      : Plan(args, job, locate_tile<kTileRows>(args, job.tile)) {}
+  DEVICE static Plan of(const Fp8Arguments& args, const Job& job, u32 wave) {
+    const Tile tile = locate_tile<kStripRows>(args, job.tile);
+    const Strip last_queries = strip_of<kStripRows>(args, tile, 0);
+    const Strip strip = strip_of<kStripRows>(args, tile, wave);
+    const BlockRange blocks =
+        blocks_of(args.schedule, job, blocks_seen<kBlockKeys>(tile, last_queries, args.causal));
+    const CopyShare share(wave);
+    return {
+        .steps = last_queries.queries ? max(blocks.end - blocks.first, kStepsAhead + 1) : 0,
+        .strip = strip,
+        .q = {args.q, strip},
+        .out = {args.out, strip},
+        .copies = {args, share.tensor(args), tile, blocks.first * kBlockKeys + share.first_key,
+                   min(blocks.end * kBlockKeys, tile.keys)},
+        .scales = {args, tile, blocks.first},
+        .mean_key = args.means.address(tile.sequence, tile.kv_head, 0),
+        .partial = job.is_split ? u64(Partial<kStripRows>::at(args, job.slot, wave)) : 0,
+        .descales = {args, tile, strip},
+        .sweep = {tile, strip, bool(args.causal), blocks},
+        .format = args.format,
+    };
+  }
 
-  int queries;
-  u32 is_split;
-  u32 slot;
-  Format format;
-  Tile tile;
-  Mask mask;
-  BlockRange blocks;
-  TileRows q;
-  TileRows out;
-  Cursor keys;
-  Cursor values;
+  // The stream knows only the next job, so a short one is padded with idle steps. 0 if it is spare.
+  int steps;
+  Strip strip;
+  StripRows q;
+  StripRows out;
+  Cursor copies;
   BlockScales scales;
+  u64 mean_key;
+  u64 partial;  // or 0, if the tile is whole
   Descales descales;
-
- private:
-  DEVICE Plan(const Fp8Arguments& args, const Job& job, const Tile& tile)
-      : queries(tile.queries),
-        is_split(job.is_split),
-        slot(job.slot),
-        format(args.format),
-        tile(tile),
-        mask(tile, args.causal),
-        blocks(blocks_of(args.schedule, job, mask.blocks_seen_by<kBlockKeys>(tile.queries - 1))),
-        q(args.q, tile),
-        out(args.out, tile),
-        keys(args, args.k, tile, blocks.first * kBlockKeys, end_key()),
-        values(args, args.v, tile, blocks.first * kBlockKeys, end_key()),
-        scales(args, tile, blocks.first),
-        descales(args, tile) {}
-
-  DEVICE int end_key() const { return min(blocks.end * kBlockKeys, tile.keys); }
+  Sweep sweep;
+  Format format;
 };
 
 }  // namespace wavepair

@@ -75,8 +75,9 @@ DEVICE void quantize(const Fp8Arguments& args) {
   u32 sequence = number / args.scales.rows, block = number % args.scales.rows;
   if (args.cu_seqlens_k && !args.paging.table) {
     const auto starts = (Constant<u32>*)args.cu_seqlens_k;
-    sequence = sequence_owning<kBlockKeys>(starts, args.sequences, number);
-    block = min(number - first_tile_of<kBlockKeys>(starts, sequence), args.scales.rows);
+    const auto first_block = [&](u32 s) { return starts[s] / kBlockKeys + s; };
+    sequence = sequence_owning(number, args.sequences, first_block);
+    block = min(number - first_block(sequence), args.scales.rows);
   }
   const Tile tile = keys_of(args, sequence, args.kv_heads.remainder(workgroup_id()));
   if (int(block * kBlockKeys) >= tile.keys) return;

@@ -42,11 +42,11 @@ class QueryLoader {
   DEVICE void await() { UNROLL for (int i = 0; i < kDim / 16; ++i) pin(raw_[i / 2][i % 2]); }
 
   // What taking the mean from every key took from the row's scores.
-  DEVICE float product_with_mean(const Fp8Arguments& args, const Tile& tile) const {
+  DEVICE float product_with_mean(Format format, u64 mean_key) const {
     RawRow<kDim> mean;
-    load_row<kDim>(Lane(), args.means.address(tile.sequence, tile.kv_head, 0), mean);
+    load_row<kDim>(Lane(), mean_key, mean);
     f32x16 product = {};
-    with_half_type(args.format, [&]<class Half>(Half) {
+    with_half_type(format, [&]<class Half>(Half) {
       UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
         product = mfma_16bit<Half>(mean[i / 2][i % 2], raw_[i / 2][i % 2], product);
       }

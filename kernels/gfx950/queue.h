@@ -3,8 +3,8 @@
 // Jobs are numbered as in common/schedule.h, longest first, and dealt in rounds. Odd rounds run
 // backwards, so whoever had the longest of one round has the shortest of the next.
 //
-// Locating a job takes some 400 scalar instructions. So the waves share that out at the start, and
-// leave the plans in LDS.
+// Planning a job takes some 400 instructions. So the waves share that out at the start, and leave
+// the plans in LDS. Lane w makes the plan of wave w.
 #pragma once
 
 #include "gfx950/arguments.h"
@@ -36,26 +36,28 @@ class InLanes {
   u32 word_;
 };
 
-// A Plan is made from the arguments and a job. Its first word is positive unless the tile is spare.
+// A Plan's first word is 0 if its tile is spare.
 template <class Plan>
 class Queue {
  public:
-  static constexpr u32 kMostRounds = kLanes;
-  static constexpr u32 kLdsBytes = kMostRounds * sizeof(Plan);
+  static constexpr u32 kMostRounds = 16;
+  static constexpr u32 kLdsBytes = kMostRounds * kWaves * sizeof(Plan);
 
   // Every wave of the workgroup makes one.
-  DEVICE Queue(const Fp8Arguments& args, u32 wave) {
+  DEVICE Queue(const Fp8Arguments& args, u32 wave) : wave_(wave) {
+    const u32 lane = lane_id();
 #pragma nounroll
     for (u32 round = wave; round < args.rounds; round += kWaves) {
       const Fp8Arguments& fresh = reread_argument<Fp8Arguments>();
       const u32 number = round * fresh.workgroups + (round % 2 ? mirrored(fresh) : workgroup_id());
       Words plan = {};
-      if (number < fresh.jobs) plan = bits_as<Words>(Plan(fresh, job_of(fresh.schedule, number)));
-      if (lane_id() == 0) plans()[round] = plan;
+      if (number < fresh.jobs) {
+        plan = bits_as<Words>(Plan::of(fresh, job_of(fresh.schedule, number), lane % kWaves));
+      }
+      if (lane < kWaves) plan_for(round, lane) = plan;
     }
     barrier();
-    const u32 round = lane_id();
-    waiting_ = lanes_where(round < args.rounds && int(plans()[round].words[0]) > 0);
+    waiting_ = lanes_where(lane < args.rounds && plan_for(lane, wave).words[0]);
   }
 
   DEVICE bool empty() const { return waiting_ == 0; }
@@ -63,18 +65,18 @@ class Queue {
   // After the last job, a plan of zeros.
   DEVICE InLanes<Plan> pop() {
     if (empty()) return InLanes<Plan>(0);
-    const u32 round = __builtin_ctzll(waiting_);
+    const u32 round = __builtin_ctz(waiting_);
     waiting_ &= waiting_ - 1;
-    return InLanes<Plan>(plans()[round].words[min(lane_id(), kWords - 1)]);
+    return InLanes<Plan>(plan_for(round, wave_).words[min(lane_id(), kWords - 1)]);
   }
 
  private:
   static constexpr u32 kWords = InLanes<Plan>::kWords;
   using Words = typename InLanes<Plan>::Words;
 
-  DEVICE static Words* plans() {
-    __attribute__((shared)) static Words lds[kMostRounds];
-    return lds;
+  DEVICE static Words& plan_for(u32 round, u32 wave) {
+    __attribute__((shared)) static Words lds[kMostRounds][kWaves];
+    return lds[round][wave];
   }
 
   // It stays on its XCD. A grid with more than one round is a multiple of the XCDs.
@@ -83,7 +85,8 @@ class Queue {
     return args.workgroups - xcds.value - workgroup_id() + 2 * xcds.remainder(workgroup_id());
   }
 
-  u64 waiting_;  // a bit for each round
+  u32 wave_;
+  u32 waiting_;  // a bit for each round
 };
 
 }  // namespace wavepair

@@ -17,7 +17,7 @@ __attribute__((constant)) const u32 kUnitScales = kUnitScale * 0x0101;
 // The scale that takes `largest` into [128, 256). It leaves room for 2^-8 more.
 DEVICE u32 scale_for(float largest) { return max(bits_as<u32>(largest) >> 23, 16u) - 7; }
 
-// Packed sequences have a batch stride of one word, which numbers their blocks as tile.h does.
+// Packed sequences have a batch stride of one word, which leaves each room for a partial block.
 DEVICE u64 scales_address(const Fp8Arguments& args, const Tile& tile) {
   return args.scales.address(tile.sequence, tile.kv_head, tile.first_key_row / kBlockKeys);
 }

@@ -1,8 +1,8 @@
 // K and V on their way from memory straight into LDS, two steps ahead of the products.
 //
-// The leading waves copy K and the trailing ones V, a slab of keys to a wave: lane l copies one
-// chunk of key l / 4 of each patch. The stream runs on from one job into the next, and gives zeros
-// for keys past the end, so memory that belongs to no sequence never reaches a result.
+// A wave copies one slab of keys, and its lane l one chunk of key l / 4 of each patch. The stream
+// runs on from one job into the next, and gives zeros for keys past the end, so memory that belongs
+// to no sequence never reaches a result.
 #pragma once
 
 #include "common/paging.h"
@@ -13,11 +13,6 @@
 namespace wavepair {
 
 constexpr int kSlabPatches = kSlab / kPatchKeys;
-
-// The stream knows only the next job, so a short one is padded with idle steps.
-DEVICE int steps_of(const BlockRange& blocks) {
-  return max(blocks.end - blocks.first, kStepsAhead + 1);
-}
 
 // The byte of its key's panel that belongs at the lane's place in a patch.
 DEVICE u32 byte_to_copy(const Lane& lane) {
@@ -121,10 +116,9 @@ class Stream {
   using Job = InLanes<Plan<typename Source::Cursor>>;
 
   DEVICE Stream(const Arguments& args, u32 wave, Job& first)
-      : copies_values_(wave >= kGroupWaves),
-        first_key_(wave % kGroupWaves * kSlab),
-        ring_(copies_values_ ? Rings<kDim>::values() : Rings<kDim>::keys()),
-        source_(args, copies_values_ ? args.v : args.k, Lane()),
+      : share_(wave),
+        ring_(share_.of_values ? Rings<kDim>::values() : Rings<kDim>::keys()),
+        source_(args, share_.tensor(args), Lane()),
         now_(run_of(first)),
         next_(now_) {
     source_.look_ahead(now_.cursor);
@@ -137,7 +131,7 @@ class Stream {
   DEVICE void fetch_part(int part) {
     if (part == 0) source_.aim(now_.cursor);
     if (part == 1 || part == 2) copy<0>(part - 1), copy<1>(part - 1);
-    if (part == 3 && kDim > 2 * kPanel && !copies_values_) copy<2>(0), copy<2>(1);
+    if (part == 3 && kDim > 2 * kPanel && !share_.of_values) copy<2>(0), copy<2>(1);
     if (part == 4) {
       source_.advance(now_.cursor, kBlockKeys);
       const u32 slot = slot_ + ring_.slot_bytes();
@@ -165,21 +159,16 @@ class Stream {
     u32 padding = 0;
   };
 
-  DEVICE Run run_of(Job& job) const {
-    Run run = {(*job).keys, steps_of((*job).blocks)};
-    if (copies_values_) run.cursor = (*job).values;
-    source_.advance(run.cursor, first_key_);
-    return run;
-  }
+  DEVICE static Run run_of(Job& job) { return {(*job).copies, (*job).steps}; }
 
   template <int kPanelIndex>
   DEVICE void copy(int patch) const {
-    const u32 lds = ring_.start + ring_.patch(first_key_ + kPatchKeys * patch, kPanelIndex) + slot_;
+    const u32 lds =
+        ring_.start + ring_.patch(share_.first_key + kPatchKeys * patch, kPanelIndex) + slot_;
     source_.template copy<kPanel * kPanelIndex>(patch, lds);
   }
 
-  bool copies_values_;
-  int first_key_;
+  CopyShare share_;
   Ring ring_;
   Source source_;
   Run now_;

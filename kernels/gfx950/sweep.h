@@ -9,21 +9,19 @@ namespace wavepair {
 class Sweep {
  public:
   // Above the diagonal a wave stops before the others. It takes at least one block.
-  DEVICE Sweep(const Mask& mask, const BlockRange& blocks, int queries, int first_row)
-      : first(blocks.first), mask_(mask), first_row_(first_row) {
-    const int last_row = first_row + kSlab - 1;
-    const int seen = first_row < queries ? mask_.blocks_seen_by<kBlockKeys>(last_row) : 0;
-    end = clamp(seen, first + 1, blocks.end);
-    first_masked_ = u32(max(mask_.keys_seen_by(first_row), 0)) / kBlockKeys;
-  }
+  DEVICE Sweep(const Tile& tile, const Strip& strip, bool causal, const BlockRange& blocks)
+      : first(blocks.first),
+        end(max(min(blocks_seen<kBlockKeys>(tile, strip, causal), blocks.end), first + 1)),
+        mask_(tile, strip, causal),
+        first_masked_(u32(max(mask_.keys_seen_by(0), 0)) / kBlockKeys) {}
 
   DEVICE void hide_unseen_keys(int block, Scores& s) const {
     if (__builtin_expect(block < first_masked_, true)) return;
     const Lane lane;
     const int first_key = block * kBlockKeys;
-    const int seen_by_all = mask_.keys_seen_by(first_row_) - first_key;
-    const int seen_by_any = mask_.keys_seen_by(first_row_ + kSlab - 1) - first_key;
-    const int seen = mask_.keys_seen_by(first_row_ + lane.row) - first_key - 4 * lane.half;
+    const int seen_by_all = mask_.keys_seen_by(0) - first_key;
+    const int seen_by_any = mask_.keys_seen_by(kSlab - 1) - first_key;
+    const int seen = mask_.keys_seen_by(lane.row) - first_key - 4 * lane.half;
     UNROLL for (int slab = 0; slab < kKeySlabs; ++slab) {
       if (seen_by_any <= kSlab * slab) {
         fill(s[slab], -kInfinity);
@@ -49,7 +47,6 @@ class Sweep {
   }
 
   Mask mask_;
-  int first_row_;
   int first_masked_;
 };
 

@@ -56,6 +56,8 @@ def test_nan_and_inf_land_in_the_same_places(both, rounding):
 
     ours, aiter = both(q, k, v)
     assert all(x.any() for x in (aiter[0].isnan(), aiter[0].isinf(), aiter[1].isinf()))
+    # Where a whole row is NaN, so is the LSE of AITER's wheel. Its later binaries write -inf there.
+    aiter[1][aiter[0].isnan().all(-1).transpose(1, 2) & aiter[1].isneginf()] = torch.nan
     for mine, theirs in zip(ours, aiter, strict=True):
         torch.testing.assert_close(mine, theirs, rtol=0.02, atol=0.01, equal_nan=True)
     if rounding != "rtz":

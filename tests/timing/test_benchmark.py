@@ -39,7 +39,7 @@ def test_no_loop_is_2_percent_slower_than_recorded(case):
 )
 def test_jobs_say_what_the_workgroups_do(contender, problem):
     step = contender.steps(problem, inputs(problem, filled=True))[0]
-    per_block = problem.matrix_cycles(*contender.tile(problem))
+    per_block = problem.matrix_cycles(*contender.tile(problem)[:2])
     for n, (job, streams) in enumerate(zip(step.jobs, step.record().workgroups, strict=True)):
         products = ([x for x in wave.instructions if x.unit is Unit.MATRIX] for wave in streams)
         busiest = max(sum(map(matrix_shapes.passes, each)) for each in products)

@@ -57,7 +57,7 @@ class Arguments(Structure):
         ("cu_seqlens_k", c_uint64),
         ("paging", Paging),
         ("schedule", Schedule),
-        ("heads", Divisor),
+        ("kv_heads", Divisor),
         ("heads_per_kv_head", Divisor),
         ("sequences", c_uint32),
         ("causal", c_uint32),

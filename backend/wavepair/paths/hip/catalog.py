@@ -8,6 +8,7 @@ from wavepair import config
 from wavepair.call import FP8_DTYPES, Call, dtype_name
 
 _CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
+STRIPS = 8  # to a tile; kernels/common/tile.h
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +19,17 @@ class Kernel:
     head_dims: list[list[int]]
     features: list[str]
     threads: int
-    tile_rows: int
+    strip_rows: int
     block_keys: int
     tile_cost: float
     merge_cost: float
     partial_cost: float
     fp8: bool = False
     persistent: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        return STRIPS * self.strip_rows
 
     @property
     def path(self) -> Path:

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_uint32, c_uint64
 
-from wavepair.paths.hip.arguments import Arguments, Divisor, Tensor
+from wavepair.paths.hip.arguments import Arguments, Tensor
 
 
 class Descale(Structure):
@@ -18,7 +18,6 @@ class Fp8Arguments(Arguments):
         ("q_descale", Descale),
         ("k_descale", Descale),
         ("v_descale", Descale),
-        ("kv_heads", Divisor),
         ("format", c_uint32),
         ("rotates", c_uint32),
         ("jobs", c_uint32),

@@ -9,7 +9,6 @@ from wavepair import settings
 from wavepair.call import FP8_DTYPES, Call, Operands
 from wavepair.memory import span_bytes
 from wavepair.paths.hip import packing, schedule
-from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel
 from wavepair.paths.hip.fp8_arguments import Descale, Fp8Arguments
 from wavepair.paths.hip.packing import Launch, describe
@@ -18,8 +17,7 @@ from wavepair.paths.hip.packing import Launch, describe
 # would need more than this is taken a few sequences at a time.
 MOST_GATHERED_BYTES = 1 << 29
 
-# kernels/gfx950/arguments.h, queue.h and quantize.h
-_MOST_ROUNDS = 64
+# kernels/gfx950/arguments.h and quantize.h
 _FORMATS = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 _QUANTIZE_THREADS = 256
 _MEAN_THREADS = 64
@@ -70,15 +68,14 @@ def _pack(
         x if x is None or span_bytes(x) < 1 << 32 else x.contiguous()  # offsets have 32 bits
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
-    arguments = Fp8Arguments(kv_heads=divisor(call.kv_heads), format=_FORMATS.index(call.dtype))
+    arguments = Fp8Arguments(format=_FORMATS.index(call.dtype))
     arguments.q_descale, arguments.k_descale, arguments.v_descale = (
         Descale() if x is None else Descale(x.data_ptr(), 4 * x.stride(0), 4 * x.stride(1))
         for x in descales
     )
     packed = packing.pack(kernel, call, operands, lse, arguments, partials)
-    arguments.jobs = packed.grid.workgroups
-    fill = schedule.most_workgroups(call)
-    arguments.workgroups = min(arguments.jobs, fill * -(-arguments.jobs // (fill * _MOST_ROUNDS)))
+    arguments.jobs = packed.grid.jobs
+    arguments.workgroups = schedule.persistent_workgroups(call, arguments.jobs)
     arguments.rounds = -(-arguments.jobs // arguments.workgroups)
     return packed._replace(reads=packed.reads + packing.present(*descales))
 

@@ -71,7 +71,7 @@ def pack(
     """
     q, k, v, out, starts_q, starts_k, table = operands[:7]
     assert out is not None
-    grid = schedule.grid(kernel, call, q.shape[-3])
+    grid = schedule.grid(kernel, call)
     if grid.partials > (0 if partials is None else len(partials)):
         shape = (grid.partials, kernel.tile_rows, _PARTIAL_ROW_FLOATS)
         partials = q.new_empty(shape, dtype=torch.float32)
@@ -80,7 +80,7 @@ def pack(
     packed.lse, packed.partials = _address(lse), _address(partials)
     packed.cu_seqlens_q, packed.cu_seqlens_k = _address(starts_q), _address(starts_k)
     packed.schedule = grid.schedule
-    packed.heads = divisor(call.heads)
+    packed.kv_heads = divisor(call.kv_heads)
     packed.heads_per_kv_head = divisor(call.heads // call.kv_heads)
     packed.sequences = call.batch
     packed.causal = call.causal

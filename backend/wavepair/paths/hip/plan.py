@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wavepair.call import Call, Operands, Result, empty_lse
-from wavepair.paths.hip import arguments, catalog, fp8_plan, packing
+from wavepair.paths.hip import arguments, catalog, fp8_plan, packing, schedule
 from wavepair.paths.hip.catalog import Kernel
 from wavepair.paths.hip.packing import Launch as Launch
 
@@ -23,8 +23,7 @@ class Runtime(Protocol):
 def why_not(kernel: Kernel, call: Call) -> str | None:
     if not kernel.path.exists():
         return f"{kernel.path.name} is missing; reinstall wavepair to build it"
-    tiles = call.batch * call.heads * (call.len_q // kernel.tile_rows + 2)
-    if tiles * kernel.threads > _MOST_THREADS:
+    if schedule.tile_count(kernel, call) * kernel.threads > _MOST_THREADS:
         return "the problem is too large for one launch"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
@@ -49,5 +48,5 @@ def _16_bit_launches(
 ) -> list[Launch]:
     packed = packing.pack(kernel, call, operands, lse, arguments.Arguments())
     name = f"{'paged_' if call.page_size else ''}attention_{call.rounding}"
-    attention = packed.launch(name, packed.grid.workgroups, kernel.threads)
+    attention = packed.launch(name, packed.grid.jobs, kernel.threads)
     return [attention, *packed.merges(f"merge_{call.rounding}")]

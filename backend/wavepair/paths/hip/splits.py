@@ -21,12 +21,17 @@ class Split(NamedTuple):
 NONE = Split(0, 1)
 
 
+def room(units: int) -> int:
+    """The most parts that a call may have."""
+    return _MOST_PARTS_PER_CU * units
+
+
 def of_first_tiles(kernel: Kernel, blocks: list[int], copies: int, units: int) -> Split:
     """For a grid of `copies` tiles of each length in `blocks`, which is in falling order."""
-    tiles, room = len(blocks) * copies, _MOST_PARTS_PER_CU * units
-    if not 0 < tiles <= room:
+    tiles = len(blocks) * copies
+    if not tiles:
         return NONE
-    most_parts = min(blocks[0], room // tiles, _MOST_PARTS)
+    most_parts = min(blocks[0], room(units) // tiles, _MOST_PARTS)
     choices = [NONE, *(Split(tiles, parts) for parts in range(2, most_parts + 1))]
     fair_share = sum(blocks) * copies / units
     for parts in range(2, _MOST_PARTS_OF_A_LONG_TILE + 1):
@@ -45,7 +50,7 @@ def _time(kernel: Kernel, blocks: list[int], copies: int, units: int, split: Spl
         while waiting:
             start, count = heappop(free)
             taken = min(count, waiting)
-            heappush(free, (start + length + kernel.tile_cost, taken))
+            heappush(free, (start + length + kernel.tile_cost * (length > 0), taken))
             if count > taken:
                 heappush(free, (start, count - taken))
             waiting -= taken
