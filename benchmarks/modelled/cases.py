@@ -119,6 +119,7 @@ def _gfx950_loops() -> list[Case]:
         Case("fp8", "loops", full, aiter_v4, **goals),
         Case("fp8-mla", "loops", latent, least_busy=0.78, most_fixed=6000, **alone),
         Case("fp8-from-bf16", "loops", _from_bf16(full), **alone),
+        Case("fp8-mla-from-bf16", "loops", _from_bf16(latent), **alone),
         Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), **alone),
         Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]

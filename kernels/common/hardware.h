@@ -176,6 +176,9 @@ DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // skips a NaN
 
+// Of the factors' low 24 bits. It takes a quarter of the time of a full product.
+DEVICE u32 multiply_24(u32 a, u32 b) { return (a & 0xffffff) * (b & 0xffffff); }
+
 // All ones if the bit is set, else zero. The compiler cannot see that, or it would compare instead.
 DEVICE u32 spread_bit(u32 word, int bit) {
   u32 all = int(word << (31 - bit)) >> 31;
@@ -216,6 +219,17 @@ class Window {
   }
   DEVICE void store16(u32 offset, u32x4 data) const {
     __builtin_amdgcn_raw_buffer_store_b128(data, resource_, offset, 0, 0);
+  }
+
+  // The compiler does not see this load either. Its result may be used after `await_memory` and
+  // then `pin`. The no-op gives a window that came from a vector register its wait states.
+  DEVICE u32 start_load4(u32 offset) const {
+    u32 word;
+    asm volatile("s_nop 4\nbuffer_load_dword %0, %1, %2, 0 offen"
+                 : "=v"(word)
+                 : "v"(offset), "s"(resource_)
+                 : "memory");
+    return word;
   }
 
   // As the function `copy16_to_lds` below.

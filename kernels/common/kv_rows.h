@@ -72,7 +72,7 @@ class PagedRows {
   }
 
   DEVICE void read_next(Pieces& pieces) {
-    const u64 row = pool_.row(sequence_, page_, key_);
+    const u64 row = pool_.row_or_zeros(sequence_, page_, key_);
     key_ += walk_stride_;
     look_up_page();  // a block ahead, so that no read waits for two trips to memory
     pin(byte_);
@@ -83,7 +83,7 @@ class PagedRows {
   }
 
  private:
-  DEVICE void look_up_page() { page_ = pool_.page(sequence_, key_); }
+  DEVICE void look_up_page() { page_ = sequence_.pages().load4(pool_.entry(key_)); }
 
   template <int kIndex>
   DEVICE u32x4 piece(u64 row) const {

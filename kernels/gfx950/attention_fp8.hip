@@ -9,7 +9,7 @@
 //                        | copy V 2  |            |     |           |                  |
 //
 // A workgroup takes many jobs. Its copies of K and V run on into the next job, and it loads that
-// job's queries during this one's last steps.
+// job's queries during this one's last few steps.
 
 #include "common/merge.h"
 #include "gfx950/epilogue.h"
@@ -33,15 +33,15 @@ class Wave {
         rotates_(args.rotates),
         has_means_(args.means.base),
         wants_lse_(args.lse),
-        early_batches_(args.format == Format::kFp8 ? 1 : kMostEarly),
+        early_batches_(args.format == Format::kFp8 ? QueryLoader<kDim>::kBatches / 2 : kMostEarly),
+        fetch_lead_(early_batches_ + wave % kGroupWaves),
         stream_(args, wave, first),
         products_(Lane()),
         queries_(args, Lane()),
         anchor_(Codes::anchor()) {
     queries_.aim((*first).q.window());
     queries_.fetch_from(0);
-    UNROLL for (int i = 0; i < kStepsAhead; ++i) stream_.fetch();
-    stream_.await();
+    stream_.start();
     queries_.await();
     bare_barrier();
   }
@@ -58,7 +58,7 @@ class Wave {
     }
     const Queries<kDim> q = queries_.finish(plan.format, rotates_, plan.descales.negates_scores);
     Outputs o;
-    UNROLL for (f32x16& slab : o) fill(slab, 0);
+    zero(o);
 
     if (trails_) bare_barrier();
     attend(sweep, plan.scales, q, softmax, o);
@@ -69,7 +69,7 @@ class Wave {
 
  private:
   // Batches of the next job's queries that there are registers for while the loop runs.
-  static constexpr int kMostEarly = kDim == 128 && __is_same(Source, PagedSource) ? 1 : 2;
+  static constexpr int kMostEarly = 2;
 
   DEVICE static const Fp8Arguments& args() { return reread_argument<Fp8Arguments>(); }
 
@@ -77,7 +77,8 @@ class Wave {
   DEVICE void attend(const Sweep& sweep, const BlockScales& block_scales, const Queries<kDim>& q,
                      Softmax<Codes>& softmax, Outputs& o) {
     u32 scales = block_scales.first();
-    const int first_fetch = max(sweep.end - early_batches_, sweep.first + 1);
+    const int first_fetch = max(sweep.end - fetch_lead_, sweep.first + 1);
+    const auto fetches = [&](int block) { return u32(block - first_fetch) < early_batches_; };
     int block = sweep.first;
     set_priority<1>();
     products_.read_first_keys(step_);
@@ -101,23 +102,22 @@ class Wave {
       products_.read_first_values();
       softmax.encode(s, 1, p);
       // Queries that were fetched a step ago are given a step longer.
-      stream_.template await<QueryLoader<kDim>::kBatchLoads>();
-      if (__builtin_expect(block < first_fetch, true)) stream_.await();
+      stream_.template await<QueryLoader<kDim>::kBatchLoads>(!fetches(block));
       bare_barrier();
 
       set_priority<1>();
       products_.weigh_values(step_, scales, p, softmax.sums, o, [&](int i) {
         if (i == 0) block = here(here(block) + 1), step_ = here(here(step_) + 1);
-        if (i == 1 && __builtin_expect(block >= first_fetch, false)) {
+        if (i == 1 && __builtin_expect(fetches(block), false)) {
           if (block == first_fetch) queries_.fetch(0);
-          if (early_batches_ == 2 && block == first_fetch + 1) queries_.fetch(1);
+          if (block != first_fetch) queries_.fetch(1);
         }
       });
       scales = next_scales;
       pin(scales);
     } while (block < sweep.end);
     set_priority<0>();
-    if (kMostEarly == 2 && (early_batches_ == 1 || block == first_fetch)) queries_.fetch(1);
+    if (block == first_fetch) queries_.fetch(1);  // the job had one step
     queries_.fetch_from(kMostEarly);
   }
 
@@ -147,7 +147,8 @@ class Wave {
   bool rotates_;
   bool has_means_;
   bool wants_lse_;
-  int early_batches_;
+  u32 early_batches_;
+  int fetch_lead_;  // in steps. The waves take turns, or their loads would hold up K and V
   Stream<kDim, Source> stream_;
   Products<kDim> products_;
   QueryLoader<kDim> queries_;

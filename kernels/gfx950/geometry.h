@@ -55,6 +55,16 @@ DEVICE void fill(f32x16& slab, float value) {
   pin(slab);
 }
 
+// On the matrix unit, because between jobs it idles and the vector port is full.
+DEVICE void zero(Outputs& o) {
+  u32x4 zeros = here(0u);
+  UNROLL for (f32x16& slab : o) {
+    pin(zeros);  // or one result would be copied to the other slabs
+    slab = mfma_16bit<__bf16>(zeros, zeros, 0);
+  }
+  UNROLL for (f32x16& slab : o) pin(slab);
+}
+
 struct Lane {
   u32 id = lane_id();
   u32 row = id % kSlab;

@@ -25,12 +25,19 @@ DEVICE Tile keys_of(const Fp8Arguments& args, u32 sequence, u32 kv_head) {
   return tile;
 }
 
+// A gathered sequence has room for the caller's max_seqlen_k keys. One with more must not pass for
+// a result, so its values become NaN.
+DEVICE bool is_cut_short(const Arguments& args, const Tile& tile) {
+  const auto starts = (Constant<u32>*)args.cu_seqlens_k;
+  return args.paging.table && starts[tile.sequence + 1] - starts[tile.sequence] > u32(tile.keys);
+}
+
 // Zeros past the end.
 DEVICE u64 row_address(const Arguments& args, const Tensor& tensor, const Tile& tile, int key) {
   if (args.paging.table) {
     const PagePool pool(args, tensor);
     const PagedSequence sequence(args, tensor, tile, tile.keys);
-    return pool.row(sequence, pool.page(sequence, key), key);
+    return pool.row_or_zeros(sequence, sequence.pages().load4(pool.entry(key)), key);
   }
   const u64 row = tensor.address(tile.sequence, tile.kv_head, tile.first_key_row + key);
   return key < tile.keys ? row : u64(&kZeroRow);
@@ -107,7 +114,8 @@ DEVICE void quantize(const Fp8Arguments& args) {
   const u32 value_scale = store_block(args.v8, 1, tile, first_key, wide_value);
   if (thread_id() == 0) {
     ((Global<u32>*)scales_address(args, tile))[block] =
-        key_scale << 8 * kKeyScaleByte | value_scale << 8 * kValueScaleByte;
+        key_scale << 8 * kKeyScaleByte | (is_cut_short(args, tile) ? kNanScale : value_scale)
+                                             << 8 * kValueScaleByte;
   }
 }
 

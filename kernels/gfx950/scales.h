@@ -8,6 +8,7 @@
 namespace wavepair {
 
 constexpr u32 kUnitScale = 127;
+constexpr u32 kNanScale = 255;
 
 // A block's two scales share a word.
 constexpr int kKeyScaleByte = 0;
@@ -33,7 +34,7 @@ class BlockScales {
 
   DEVICE u32 first() const { return first_; }
 
-  // Words past the last block were never written, and might hold the scale that means NaN.
+  // Words past the last block were never written, and might hold kNanScale.
   DEVICE u32 offset_of(u32 block) const { return 4 * min(block, last_); }
   DEVICE u32 at(u32 offset) const { return *(Constant<u32>*)(address_ + offset); }
 

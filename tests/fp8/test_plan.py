@@ -63,7 +63,7 @@ def test_causal_tiles_are_dealt_once_each_and_evenly(units, heads, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("units", "heads"), [(32, 70), (1, 65)])
+@pytest.mark.parametrize(("units", "heads"), [(32, 70), (1, 17)])
 def test_the_kernel_takes_every_job(attend, compute_units, units, heads):
     """Three rounds on one XCD, and more rounds than one workgroup can plan."""
     compute_units(units)

@@ -133,6 +133,29 @@ def test_a_large_batch_is_gathered_in_parts(attend_varlen, monkeypatch):
     assert all(map(torch.equal, in_parts, at_once))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_gathered_sequence_beyond_max_seqlen_k_is_nan(attend_varlen, causal):
+    q_lengths, k_lengths = [20, 290], [130, 300]
+    q, k, v = (x[0] for x in normal_inputs(310, 430))
+    exact, _ = packed_attention(q, k, v, q_lengths, k_lengths, causal=causal)
+    k, v, table = paged(k, v, k_lengths, 16)
+    options = {"block_table": table, "max_seqlen_k": 130, "causal": causal}
+    out = attend_varlen(q, k, v, q_lengths, k_lengths, **options)
+    assert relative_error(out[:20], exact[:20]) < TOTAL_ERROR
+    assert out[20:].isnan().all()
+
+
+@pytest.mark.parametrize("group", [3, 4, 10])
+def test_grouped_heads_keep_their_own_descales(attend, group):
+    q, k, v = fp8_inputs(70, 150, heads=2 * group, kv_heads=2)
+    descale = torch.linspace(-1, 2, 2 * group)
+    options = UNIT_DESCALES | {"q_descale": descale, "causal": True, "return_lse": True}
+    out, lse = attend(q, k, v, **options)
+    exact, exact_lse = attention(q.double() * descale[:, None], k, v, causal=True)
+    assert worst_row(out, exact) < 2.5 * P_ERROR
+    assert (lse - exact_lse).abs().max() < 0.1
+
+
 def test_gathered_groups_share_one_split_workspace(attend_varlen, compute_units, monkeypatch):
     compute_units(16)
     q_lengths, k_lengths = [2] * 3, [3000] * 3

@@ -91,6 +91,31 @@ def test_strided_views_are_read_in_place():
         assert [x.data_ptr() for x in launch.reads] == [x.data_ptr() for x in views]
 
 
+@pytest.mark.parametrize(("group", "units"), [(3, 1), (4, 16), (10, 3)])
+def test_grouped_heads_in_one_tile(compute_units, group, units):
+    compute_units(units)
+    q, k, v = normal_inputs(100, 1500 if units == 16 else 130, heads=2 * group, kv_heads=2)
+    launches, (out, lse) = planned(q, k, v, causal=True, return_lse=True)
+    assert len(launches) == (2 if units == 16 else 1)
+    run(launches)
+    exact, exact_lse = attention(q, k, v, causal=True)
+    assert relative_error(out, exact) < 2.4e-3
+    assert (lse - exact_lse).abs().max() < 1e-5
+
+
+def test_pages_beyond_the_short_products_are_copied_or_declined():
+    q, k, v = (x[0] for x in normal_inputs(4, 4))
+    options = {f"cu_seqlens_{x}": starts([4]) for x in "qk"}
+    options |= {"max_seqlen_q": 4, "max_seqlen_k": 4, "block_table": torch.tensor([[0, 1]]).int()}
+    far_rows = k.new_empty(2, 2, 1, 1 << 23)[..., :128].copy_(k.view(2, 2, 1, 128))
+    far_pages = v.new_empty(2, 1 << 24, 1, 128)[:, :2].copy_(v.view(2, 2, 1, 128))
+    launches, (out, _) = planned(q, far_rows, far_pages, **options)
+    run(launches)
+    assert relative_error(out, packed_attention(q, k, v, [4], [4])[0]) < 3e-3
+    huge = k.new_empty(1, 1 << 24, 1, 128)
+    assert "a page must" in wavepair.explain(q, huge, huge, **options).declined["hip"]
+
+
 def test_the_only_extra_memory_is_a_bounded_workspace():
     q = torch.empty(1, 32760, 12, 128, dtype=torch.bfloat16, device="cpu")
     launches, (out, _) = planned(q, q, q)
@@ -130,7 +155,12 @@ def test_a_simulated_call_runs_under_the_strict_checks(monkeypatch):
 def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_size):
     """The checks see only what executes, so between them these calls must execute everything."""
     executed, kernels = Counter(), set()
-    cases = [(1, [3, 400, 70], [200, 400, 0]), (7, [50], [3000]), (304, [3, 3], [64, 1000])]
+    cases = [
+        (1, [3, 400, 70], [200, 400, 0]),
+        (7, [50], [3000]),
+        (304, [3, 3], [64, 1000]),
+        (3, [9], [1500]),
+    ]
     for number, (units, q_lengths, k_lengths) in enumerate(cases):
         compute_units(units)
         q, k, v = (x[0] for x in normal_inputs(sum(q_lengths), sum(k_lengths)))

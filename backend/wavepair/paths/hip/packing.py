@@ -15,6 +15,10 @@ from wavepair.paths.hip.catalog import Kernel
 
 _MOST_ROW_STRIDE_BYTES = 1 << 25  # a wave reaches up to 64 rows with one 32-bit offset
 
+# kernels/common/paging.h
+_PAGE_FACTOR_LIMIT = 1 << 24
+_PAGE_BYTES_LIMIT = 1 << 32
+
 # kernels/common/merge.h and results.h
 _MERGE_THREADS = 256
 _MERGE_ROWS = 16
@@ -51,7 +55,9 @@ class Packed(NamedTuple):
 
 def addressable(call: Call, operands: Operands) -> Operands:
     """With an `out`, and with copies of the views that the kernels cannot use as they are."""
-    q, k, v = (x if _addressable(x) else memory.fresh_copy(x) for x in operands[:3])
+    q = operands.q if _addressable(operands.q) else memory.fresh_copy(operands.q)
+    usable = _addressable_pages if call.page_size else _addressable
+    k, v = (x if usable(x) else memory.fresh_copy(x) for x in operands[1:3])
     if operands.out is not None and not _addressable(operands.out):
         operands = operands._replace(out=None)
     return operands._replace(q=q, k=k, v=v, out=empty_output(call, operands))
@@ -113,6 +119,17 @@ def _addressable(x: Tensor) -> bool:
     batch_stride, row_stride, head_stride = _byte_strides(x)
     aligned = (x.data_ptr() | batch_stride | row_stride | head_stride) % memory.ALIGNMENT == 0
     return aligned and x.shape[-1] * x.element_size() <= row_stride <= _MOST_ROW_STRIDE_BYTES
+
+
+def pages_fit(page_size: int, row_stride: int, page_stride: int = 0) -> bool:
+    """Strides are in bytes."""
+    page_bytes = max(page_size * row_stride, page_stride)
+    return max(page_size, row_stride) < _PAGE_FACTOR_LIMIT and page_bytes < _PAGE_BYTES_LIMIT
+
+
+def _addressable_pages(x: Tensor) -> bool:
+    page_stride, row_stride, _ = _byte_strides(x)
+    return _addressable(x) and pages_fit(x.shape[1], row_stride, page_stride)
 
 
 def _address(x: Tensor | None) -> int:

@@ -25,6 +25,9 @@ def why_not(kernel: Kernel, call: Call) -> str | None:
         return f"{kernel.path.name} is missing; reinstall wavepair to build it"
     if schedule.tile_count(kernel, call) * kernel.threads > _MOST_THREADS:
         return "the problem is too large for one launch"
+    row_bytes = call.kv_heads * call.head_dim * call.kv_dtype.itemsize
+    if call.page_size and not packing.pages_fit(call.page_size, row_bytes):
+        return "a page must hold under 2^24 tokens and 4 GiB"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
     if kernel.fp8 and not 2**-40 <= call.scale <= 2**40:  # it is multiplied by the descales
