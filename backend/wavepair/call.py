@@ -60,6 +60,11 @@ class Call(NamedTuple):
         return self.batch * self.heads
 
     @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.heads // self.kv_heads
+
+    @property
     def query_rows(self) -> int:
         return self.heads * (self.packed_queries or self.batch * self.len_q)
 

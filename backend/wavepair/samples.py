@@ -29,7 +29,7 @@ def operands(call: Call, device: torch.device, ragged: bool = False) -> Operands
     )
     # A query that meets itself among the last keys makes an online softmax rescale late.
     peaks = min(_PEAKS, call.len_q, call.len_k)
-    k[0, call.len_k - peaks : call.len_k] = q[0, -peaks:, :: call.heads // call.kv_heads]
+    k[0, call.len_k - peaks : call.len_k] = q[0, -peaks:, :: call.group]
 
     extras = {}
     if call.varlen:

@@ -122,7 +122,7 @@ def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
     call = workload.call._replace(layout="bshd")
     if call.chip.simulated:
         len_q, len_k = (min(length, _SIMULATED_TOKENS) for length in (call.len_q, call.len_k))
-        heads = min(call.heads // call.kv_heads, 2)
+        heads = min(call.group, 2)
         call = call._replace(batch=1, heads=heads, kv_heads=1, len_q=len_q, len_k=len_k)
     if not workload.captured:
         return call, samples.operands(call, here.device)
@@ -191,7 +191,7 @@ def _row(
 def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
     """Indices into the output, with the float64 answer there. All of it would take minutes."""
     heads = sorted({at * (call.heads - 1) // (_JUDGED_HEADS - 1) for at in range(_JUDGED_HEADS)})
-    kv_heads = [head // (call.heads // call.kv_heads) for head in heads]
+    kv_heads = [head // call.group for head in heads]
     rows = min(_JUDGED_ROWS, call.len_q)
     patches = []
     for first in sorted({0, (call.len_q - rows) // 2, call.len_q - rows}):

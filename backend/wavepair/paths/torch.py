@@ -98,7 +98,7 @@ def _attend(
         out.zero_()
         lse.fill_(-math.inf)
         return
-    k, v = (x.repeat_interleave(call.heads // call.kv_heads, dim=0) for x in (k, v))
+    k, v = (x.repeat_interleave(call.group, dim=0) for x in (k, v))
     step = max(1, _SCORES_PER_CHUNK // (call.heads * len_k))
     diagonal = torch.arange(len_q, device=q.device)[:, None] + (len_k - len_q)
     for start in range(0, len_q, step):

@@ -125,7 +125,7 @@ def _paged(call: Call, operands: Operands) -> Result:
     assert table is not None and starts_q is not None and starts_k is not None
     out = empty_output(call, operands._replace(out=_direct_out(operands)))
     lse = empty_lse(q) if call.return_lse else None
-    pools, group = slots.pools(k, v), call.heads // call.kv_heads
+    pools, group = slots.pools(k, v), call.group
     options = _lengths(call, operands) | _options(call, operands)
     for sequences, starts, indices in slots.lists(call, pools, table, starts_k):
         options["cu_seqlens_q"] = starts_q[sequences.start : sequences.stop + 1]
@@ -154,7 +154,7 @@ def _fp8(call: Call, operands: Operands) -> Result:
     q_descale, k_descale, v_descale = operands.q_descale, operands.k_descale, operands.v_descale
     assert q_descale is not None and k_descale is not None and v_descale is not None
     # The assembly takes one q_descale per KV head, and only groups that are powers of two.
-    group = call.heads // call.kv_heads
+    group = call.group
     if group == 1 or (group in (2, 4, 8, 16) and q_descale.stride(1) == 0):
         q_descale = q_descale[:, ::group]
     else:

@@ -87,7 +87,7 @@ def pack(
     packed.cu_seqlens_q, packed.cu_seqlens_k = _address(starts_q), _address(starts_k)
     packed.schedule = grid.schedule
     packed.kv_heads = divisor(call.kv_heads)
-    packed.heads_per_kv_head = divisor(call.heads // call.kv_heads)
+    packed.heads_per_kv_head = divisor(call.group)
     packed.sequences = call.batch
     packed.causal = call.causal
     packed.scale_log2 = call.scale * math.log2(math.e)

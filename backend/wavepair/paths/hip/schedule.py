@@ -16,6 +16,8 @@ _SECTION_ROUNDS = 4
 # Persistent workgroups for each CU when tiles have lengths that the host cannot know.
 _RAGGED_ROUNDS = 4
 _MOST_JOBS_PER_WORKGROUP = 16  # kernels/gfx950/queue.h
+# With more rounds of unequal tiles than this, a split gains too little to be worth planning.
+_MOST_PLANNED_ROUNDS = 6
 # How much longer than the best deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
 
@@ -41,15 +43,7 @@ def grid(kernel: Kernel, call: Call) -> Grid:
     heads, tiles_per_head = _numbering(kernel, call)
     tiles, equal = heads * tiles_per_head, not (call.causal or call.varlen)
 
-    # Equal tiles leave a partly filled last round. Unequal ones end short, and it is the first
-    # that may outlast the rest.
-    if equal:
-        blocks = _ceil_div(call.len_k, kernel.block_keys)
-        split, parts = splits.of_first_tiles(kernel, [blocks], tiles % units, units)
-    elif tiles <= splits.room(units):
-        split, parts = splits.of_first_tiles(kernel, _blocks(kernel, call), heads, units)
-    else:
-        split, parts = splits.NONE
+    first, (split, parts) = _split(kernel, call, equal)
 
     if equal or split:
         section_heads = 1 if equal else heads
@@ -58,7 +52,7 @@ def grid(kernel: Kernel, call: Call) -> Grid:
     else:
         section_heads = _section_heads(call, heads, tiles_per_head)
     schedule = arguments.Schedule(
-        first_split_tile=tiles - split if equal else 0,
+        first_split_tile=first,
         split_tiles=divisor(split) if split else arguments.Divisor(),
         parts=divisor(parts),
         xcds=divisor(call.chip.xcds),
@@ -80,6 +74,28 @@ def persistent_workgroups(call: Call, jobs: int) -> int:
     return min(jobs, fill * _ceil_div(jobs, fill * _MOST_JOBS_PER_WORKGROUP))
 
 
+def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
+    """The first tile to be split, and the split."""
+    units = call.chip.compute_units
+    heads, tiles_per_head = _numbering(kernel, call)
+    tiles = heads * tiles_per_head
+    if equal:  # the last round is partly filled
+        blocks = [_ceil_div(call.len_k, kernel.block_keys)]
+        split = splits.of_first_tiles(kernel, blocks, tiles % units, units)
+        return tiles - split.tiles, split
+    if tiles > _MOST_PLANNED_ROUNDS * units:
+        return 0, splits.NONE
+
+    # Causal tiles end short, and it is the first that may outlast the rest. After a long prefix
+    # they are nearly equal.
+    blocks, whole = _blocks(kernel, call), 0
+    if call.len_k >= 2 * call.len_q:
+        working = [n for n, count in enumerate(blocks) if count]
+        in_full_rounds = len(working) * heads // units * units // heads
+        whole = working[in_full_rounds - 1] + 1 if in_full_rounds else 0
+    return whole * heads, splits.of_first_tiles(kernel, blocks[whole:], heads, units)
+
+
 def _ragged(call: Call) -> bool:
     return call.varlen and call.batch > 1
 
@@ -88,26 +104,26 @@ def _numbering(kernel: Kernel, call: Call) -> tuple[int, int]:
     """KV heads, and the tiles of each, as in kernels/common/tile.h."""
     if not call.varlen:
         return call.batch * call.kv_heads, _tiles_of_sequence(kernel, call)
-    group = call.heads // call.kv_heads
-    padding = (kernel.strip_rows - 1) * group + (STRIPS - 1) * kernel.strip_rows
+    padding = (kernel.strip_rows - 1) * call.group + (STRIPS - 1) * kernel.strip_rows
     rows = call.query_rows // call.kv_heads + call.batch * padding
     return call.kv_heads, rows // kernel.tile_rows
 
 
 def _tiles_of_sequence(kernel: Kernel, call: Call) -> int:
-    strips = _ceil_div(call.len_q, kernel.strip_rows) * (call.heads // call.kv_heads)
+    strips = _ceil_div(call.len_q, kernel.strip_rows) * call.group
     return _ceil_div(strips, STRIPS)
 
 
 def _blocks(kernel: Kernel, call: Call) -> list[int]:
     """For each of a KV head's tiles. Of packed sequences, the host knows only the longest."""
-    group, count = call.heads // call.kv_heads, _numbering(kernel, call)[1]
-    rows_after = (n * STRIPS // group * kernel.strip_rows for n in range(count))
-    if _ragged(call):
-        keys = [call.len_k] * min(count, call.batch * _tiles_of_sequence(kernel, call))
+    _, count = _numbering(kernel, call)
+    if _ragged(call):  # the spare ones lie between the sequences
+        working = min(count, call.batch * _tiles_of_sequence(kernel, call))
+        keys = (call.len_k * (n * working % count < working) for n in range(count))
     else:
-        keys = [call.len_k - n * call.causal for n in rows_after if n < call.len_q]
-    return [_ceil_div(max(n, 0), kernel.block_keys) for n in keys] + [0] * (count - len(keys))
+        rows_after = (n * STRIPS // call.group * kernel.strip_rows for n in range(count))
+        keys = ((call.len_k - n * call.causal) * (n < call.len_q) for n in rows_after)
+    return [_ceil_div(max(n, 0), kernel.block_keys) for n in keys]
 
 
 def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:

@@ -21,21 +21,16 @@ class Split(NamedTuple):
 NONE = Split(0, 1)
 
 
-def room(units: int) -> int:
-    """The most parts that a call may have."""
-    return _MOST_PARTS_PER_CU * units
-
-
 def of_first_tiles(kernel: Kernel, blocks: list[int], copies: int, units: int) -> Split:
-    """For a grid of `copies` tiles of each length in `blocks`, which is in falling order."""
-    tiles = len(blocks) * copies
-    if not tiles:
+    """For a grid of `copies` tiles of each length in `blocks`."""
+    tiles, room = len(blocks) * copies, _MOST_PARTS_PER_CU * units
+    if not 0 < tiles <= room:
         return NONE
-    most_parts = min(blocks[0], room(units) // tiles, _MOST_PARTS)
+    most_parts = min(max(blocks), room // tiles, _MOST_PARTS)
     choices = [NONE, *(Split(tiles, parts) for parts in range(2, most_parts + 1))]
     fair_share = sum(blocks) * copies / units
     for parts in range(2, _MOST_PARTS_OF_A_LONG_TILE + 1):
-        too_long = sum(n > max(fair_share, blocks[0] / parts) for n in blocks)
+        too_long = sum(n > max(fair_share, max(blocks) / parts) for n in blocks)
         start_at_once = max(0, units // copies - 1) // parts  # beside the longest whole tile
         choices.append(Split(copies * min(too_long, start_at_once), parts))
     return min(choices, key=lambda split: _time(kernel, blocks, copies, units, split))
