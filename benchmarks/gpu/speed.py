@@ -18,7 +18,7 @@ import wavepair
 from examples import activations
 from wavepair import devices, samples
 from wavepair.call import Call, Operands
-from wavepair.cli import bench, display, peers, plot, timing, workloads
+from wavepair.cli import display, peers, plot, scoring, timing, workloads
 from wavepair.cli.timing import Contender
 
 SHAPES = (
@@ -110,12 +110,12 @@ def measure(call: Call, operands: Operands, seconds: float) -> dict[str, dict[st
         ours("FP8 lean", "fp8", WAVEPAIR_FP8_P="lean"),
         ours("FP8 exact", "fp8", WAVEPAIR_FP8_P="exact"),
     ]
-    patches = bench._exact_patches(call, operands)
-    errors = {each.name: bench._error(patches, each) for each in contenders}
+    judge = scoring.judge(call, operands)
+    errors = {each.name: judge(each) for each in contenders}
     times = timing.interleaved(contenders, seconds, torch.cuda.synchronize)
     return {
         name: {
-            "tflops": bench._operations(call) / time.microseconds / 1e6,
+            "tflops": scoring.operations(call) / time.microseconds / 1e6,
             "speed": times[contenders[0].name].microseconds / time.microseconds,
             "spread": time.spread,
             "error": errors[name],

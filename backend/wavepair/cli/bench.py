@@ -1,17 +1,14 @@
 """Compare speed and error with every installed peer."""
 
-import math
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from wavepair import accuracy, dispatcher, paths, routing, samples, self_check, settings
+from wavepair import dispatcher, paths, routing, samples, self_check, settings
 from wavepair.call import Call, Operands, dtype_name
-from wavepair.cli import captures, display, machine, ours, peers, plot, timing, workloads
+from wavepair.cli import captures, display, machine, ours, peers, plot, scoring, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
 from wavepair.cli.worker import ChildError, Worker, one_line
@@ -19,8 +16,6 @@ from wavepair.cli.workloads import Workload
 
 Row = dict[str, Any]
 
-_JUDGED_HEADS = 4
-_JUDGED_ROWS = 64  # at the start, the middle and the end
 _SIMULATED_TOKENS = 512
 
 
@@ -51,7 +46,7 @@ def run(options: Namespace) -> dict[str, Any]:
 
 def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]:
     call, operands = _inputs(workload, here)
-    judge = partial(_error, _exact_patches(call, operands))
+    judge = scoring.judge(call, operands)
     rows, skipped, problems, contenders = [], {}, [], []
     for contender, row in _our_entries(call, operands, judge):
         if row["error"] is None:
@@ -73,7 +68,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
         times = timing.interleaved(contenders, seconds, here.synchronize)
         for row in rows:
             time = times[row["name"]]
-            row |= {**time._asdict(), "tflops": _operations(call) / time.microseconds / 1e6}
+            row |= {**time._asdict(), "tflops": scoring.operations(call) / time.microseconds / 1e6}
     shape = ("batch", "heads", "kv_heads", "len_q", "len_k", "head_dim", "head_dim_v", "causal")
     return {
         "name": workload.name,
@@ -131,7 +126,9 @@ def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
     return call, Operands(q[: call.batch, : call.len_q, : call.heads], k, v)
 
 
-def _our_entries(call: Call, operands: Operands, judge: Any) -> Iterator[tuple[Contender, Row]]:
+def _our_entries(
+    call: Call, operands: Operands, judge: scoring.Judge
+) -> Iterator[tuple[Contender, Row]]:
     """What a call would run, and also our best kernel if routing passes over it."""
     forced = settings.forced_path()
     for name, asked in (("wavepair", call), ("wavepair fp8", call._replace(precision="fp8"))):
@@ -186,41 +183,6 @@ def _row(
 ) -> Row:
     facts = {"name": contender.name, "path": path, "precision": precision, "rounding": rounding}
     return {**facts, "microseconds": None, "spread": None, "tflops": None, "error": error}
-
-
-def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
-    """Indices into the output, with the float64 answer there. All of it would take minutes."""
-    heads = sorted({at * (call.heads - 1) // (_JUDGED_HEADS - 1) for at in range(_JUDGED_HEADS)})
-    kv_heads = [head // call.group for head in heads]
-    rows = min(_JUDGED_ROWS, call.len_q)
-    patches = []
-    for first in sorted({0, (call.len_q - rows) // 2, call.len_q - rows}):
-        below = call.len_q - first - rows
-        keys = max(call.len_k - below, 0) if call.causal else call.len_k
-        index = slice(-1, None), slice(first, first + rows), heads
-        k, v = (x[-1:, :keys, kv_heads] for x in operands[1:3])
-        sizes = {"len_q": rows, "len_k": keys, "heads": len(heads), "kv_heads": len(heads)}
-        part = call._replace(batch=1, **sizes)  # type: ignore[arg-type]
-        patches.append((index, accuracy.exact(part, Operands(operands.q[index], k, v)).out))
-    return patches
-
-
-def _error(patches: list[tuple[Any, Tensor]], contender: Contender) -> float | None:
-    """None if it is not finite, which JSON could not hold."""
-    with contender.context():
-        out = contender.call()
-    result = torch.cat([out[index] for index, _ in patches], dim=1)
-    error = accuracy.relative_error(result, torch.cat([exact for _, exact in patches], dim=1))
-    return error if math.isfinite(error) else None
-
-
-def _operations(call: Call) -> float:
-    """Of the two products. Under a causal mask they count by area, so a square counts half."""
-    scores: float = call.len_q * call.len_k
-    if call.causal:
-        rows = min(call.len_q, call.len_k)
-        scores = rows * call.len_k - rows * rows / 2
-    return 2 * call.batch * call.heads * scores * (call.head_dim + call.head_dim_v)
 
 
 def _cells(row: Row, baseline: Row) -> list[str]:

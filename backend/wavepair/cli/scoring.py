@@ -1,0 +1,58 @@
+"""What a contender is scored by, beside its time: its error, and the work that it did."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavepair import accuracy
+from wavepair.call import Call, Operands
+from wavepair.cli.timing import Contender
+
+Judge = Callable[[Contender], float | None]
+
+_JUDGED_HEADS = 4
+_JUDGED_ROWS = 64  # at the start, the middle and the end
+
+
+def judge(call: Call, operands: Operands) -> Judge:
+    """Runs a contender and gives its error against float64."""
+    return partial(_error, _exact_patches(call, operands))
+
+
+def operations(call: Call) -> float:
+    """Of the two products. Under a causal mask they count by area, so a square counts half."""
+    scores: float = call.len_q * call.len_k
+    if call.causal:
+        rows = min(call.len_q, call.len_k)
+        scores = rows * call.len_k - rows * rows / 2
+    return 2 * call.batch * call.heads * scores * (call.head_dim + call.head_dim_v)
+
+
+def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
+    """Indices into the output, with the float64 answer there. All of it would take minutes."""
+    heads = sorted({at * (call.heads - 1) // (_JUDGED_HEADS - 1) for at in range(_JUDGED_HEADS)})
+    kv_heads = [head // call.group for head in heads]
+    rows = min(_JUDGED_ROWS, call.len_q)
+    patches = []
+    for first in sorted({0, (call.len_q - rows) // 2, call.len_q - rows}):
+        below = call.len_q - first - rows
+        keys = max(call.len_k - below, 0) if call.causal else call.len_k
+        index = slice(-1, None), slice(first, first + rows), heads
+        k, v = (x[-1:, :keys, kv_heads] for x in operands[1:3])
+        sizes = {"len_q": rows, "len_k": keys, "heads": len(heads), "kv_heads": len(heads)}
+        part = call._replace(batch=1, **sizes)  # type: ignore[arg-type]
+        patches.append((index, accuracy.exact(part, Operands(operands.q[index], k, v)).out))
+    return patches
+
+
+def _error(patches: list[tuple[Any, Tensor]], contender: Contender) -> float | None:
+    """None if it is not finite, which JSON could not hold."""
+    with contender.context():
+        out = contender.call()
+    result = torch.cat([out[index] for index, _ in patches], dim=1)
+    error = accuracy.relative_error(result, torch.cat([exact for _, exact in patches], dim=1))
+    return error if math.isfinite(error) else None
