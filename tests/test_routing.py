@@ -1,9 +1,9 @@
 import pytest
-import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
 from wavepair import paths, routing
+from wavepair.devices import Chip
 from wavepair.request import Request
 
 
@@ -65,7 +65,7 @@ def test_yields_chain_but_never_circle(rules):
 
 
 def test_the_shipped_rules_name_real_paths_and_conditions():
-    call = Request(*[torch.empty(1, 1, 1, 8)] * 3).describe()
+    call = Request(*normal_inputs(8, 8)).describe()._replace(chip=Chip("gfx942", 304))
     for rule in routing.rules():
         assert {rule.path, rule.to} <= set(routing.order())
         assert any(label in rule.reason for label in ("measured", "modelled", "quoted"))

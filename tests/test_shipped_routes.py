@@ -63,6 +63,26 @@ def test_packed_calls_yield_only_where_the_model_covers_them(lengths, paged, pat
         assert wavepair.explain(q, k, k, causal=True, **options).path == path
 
 
+@pytest.mark.parametrize(("kv_heads", "path"), [(32, "aiter"), (8, "hip")])
+def test_grouped_heads_fill_our_tile(kv_heads, path):
+    q, k = (
+        torch.empty(8, n, h, 128, dtype=torch.bfloat16) for n, h in ((192, 32), (8192, kv_heads))
+    )
+    with aiter_stand_in():
+        assert wavepair.explain(q, k, k, causal=True, rounding="rtz").path == path
+
+
+@pytest.mark.parametrize(
+    ("lengths", "most"), [([], 0), ([0], 0), ([0, 5], 0), ([3, 900], 5), ([1], 999)]
+)
+def test_the_forecast_takes_empty_batches_and_wrong_bounds(lengths, most):
+    x = torch.empty(sum(lengths), 4, 128, dtype=torch.bfloat16)
+    packing = {"cu_seqlens_q": starts(lengths), "cu_seqlens_k": starts(lengths)}
+    with aiter_stand_in():
+        choice = wavepair.explain(x, x, x, max_seqlen_q=most, max_seqlen_k=most, **packing)
+    assert choice.path is not None
+
+
 def test_without_aiter_nothing_yields():
     assert explain(8, 32, 256, 8192, causal=True).path == "hip"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wavepair import config, tuning
+from wavepair import config, forecast, tuning
 from wavepair.call import Call, dtype_name
 from wavepair.paths.torch import sdpa_serves
 
@@ -48,6 +48,8 @@ def yields(path: str, call: Call) -> Iterator[Yield]:
 def _fact(call: Call, name: str) -> Any:
     if name == "sdpa":
         return sdpa_serves(call)
+    if name == "lead_over_aiter":
+        return forecast.lead_over_aiter(call)
     value = getattr(call.chip if hasattr(call.chip, name) else call, name)
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 

@@ -10,7 +10,7 @@ import cdnasim
 from modelled import jobs
 from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
 from modelled.problem import inputs as make_inputs
-from wavepair import routing
+from wavepair import forecast, routing
 from wavepair.call import Call
 from wavepair.devices import Chip
 from wavepair.memory import span_bytes
@@ -32,6 +32,11 @@ def default_path(problem: Problem) -> str:
     """Where the shipped routing table sends this call, if AITER is installed."""
     call, _ = _describe(problem, make_inputs(problem, filled=False))
     return next((rule.to for rule in routing.yields("hip", call)), "hip")
+
+
+def forecast_ratio(problem: Problem) -> float:
+    """What routing expects of AITER v3's cycles over ours, on gfx942."""
+    return forecast.lead_over_aiter(_describe(problem, make_inputs(problem, filled=False))[0])
 
 
 def tile(problem: Problem) -> Tile:

@@ -13,6 +13,7 @@ _LOOP_COLUMNS = (
 )
 _CALL_COLUMNS = ("case", "cycles", "rival_cycles", "busy", "ratio", "target", "met")
 _SWEEP_COLUMNS = (*_CALL_COLUMNS[:-2], "routed_to")
+_FORECAST_COLUMNS = (*_CALL_COLUMNS[:-2], "forecast", "routed_to")
 _NOTABLE_CHANGE = 0.01
 
 
@@ -30,7 +31,11 @@ def of_cases(rows: Sequence[Row]) -> str:
     """Rows of one group."""
     is_loop = any("fixed_cycles" in row or "rival_fixed_cycles" in row for row in rows)
     has_targets = any(row["target_ratio"] for row in rows)
-    columns = _LOOP_COLUMNS if is_loop else _CALL_COLUMNS if has_targets else _SWEEP_COLUMNS
+    columns: Sequence[str] = (
+        _LOOP_COLUMNS if is_loop else _CALL_COLUMNS if has_targets else _SWEEP_COLUMNS
+    )
+    if any("forecast" in row for row in rows):
+        columns = _FORECAST_COLUMNS
     return markdown([row | _in_words(row) for row in rows], columns)
 
 

@@ -60,6 +60,17 @@ def test_extrapolation_agrees_with_a_full_run(contender):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "len_q", "len_k"), [(1, 768, 768), (2, 768, 768), (4, 2304, 2304), (1, 768, 9000)]
+)
+def test_routing_forecasts_the_model(batch, len_q, len_k):
+    problem = Problem("gfx942", ((len_q, len_k),) * batch, 32, 32, rounding="rtz")
+    chip = timing.parameters("gfx942")
+    theirs, mine = (estimate.whole_call(each, problem, chip) for each in (aiter_v3, ours))
+    assert ours.forecast_ratio(problem) == pytest.approx(theirs / mine, rel=0.08)
+
+
+@pytest.mark.slow
 def test_json_rows(capsys):
     cycles.main(["--arch", "gfx942", "--json", "--case", "bf16-rtz", "1x24x4608-rtz"])
     loop, call = json.loads(capsys.readouterr().out)

@@ -16,10 +16,13 @@ _SECTION_ROUNDS = 4
 # Persistent workgroups for each CU when tiles have lengths that the host cannot know.
 _RAGGED_ROUNDS = 4
 _MOST_JOBS_PER_WORKGROUP = 16  # kernels/gfx950/queue.h
-# With more rounds of unequal tiles than this, a split gains too little to be worth planning.
-_MOST_PLANNED_ROUNDS = 6
 # How much longer than the best deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
+
+
+class Tile(NamedTuple):
+    strips: int  # 0 if it is spare
+    blocks: int
 
 
 class Grid(NamedTuple):
@@ -63,6 +66,22 @@ def grid(kernel: Kernel, call: Call) -> Grid:
     return Grid(schedule, tiles - split, split, parts)
 
 
+def tiles_of_head(kernel: Kernel, call: Call, lengths: list[tuple[int, int]]) -> list[Tile]:
+    """A KV head's tiles in order, if its sequences had these counts of queries and keys."""
+    tiles, first_row = [Tile(0, 0)] * _numbering(kernel, call)[1], 0
+    for sequence, (queries, keys) in enumerate(lengths):
+        strips, first = (
+            _strips(kernel, call, queries),
+            _first_tile(kernel, call, sequence, first_row),
+        )
+        for place, strip in enumerate(range(0, strips, STRIPS), first):
+            seen = keys - call.causal * (strip // call.group * kernel.strip_rows)
+            blocks = max(1, _ceil_div(seen, kernel.block_keys))
+            tiles[place] = Tile(min(STRIPS, strips - strip), blocks)
+        first_row += queries
+    return tiles
+
+
 def tile_count(kernel: Kernel, call: Call) -> int:
     """Spare tiles included."""
     return math.prod(_numbering(kernel, call))
@@ -83,7 +102,7 @@ def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
         blocks = [_ceil_div(call.len_k, kernel.block_keys)]
         split = splits.of_first_tiles(kernel, blocks, tiles % units, units)
         return tiles - split.tiles, split
-    if tiles > _MOST_PLANNED_ROUNDS * units:
+    if not splits.worth_dealing(tiles, units):
         return 0, splits.NONE
 
     # Causal tiles end short, and it is the first that may outlast the rest. After a long prefix
@@ -102,28 +121,25 @@ def _ragged(call: Call) -> bool:
 
 def _numbering(kernel: Kernel, call: Call) -> tuple[int, int]:
     """KV heads, and the tiles of each, as in kernels/common/tile.h."""
-    if not call.varlen:
-        return call.batch * call.kv_heads, _tiles_of_sequence(kernel, call)
+    if call.varlen:
+        return call.kv_heads, _first_tile(kernel, call, call.batch, call.query_rows // call.heads)
+    return call.batch * call.kv_heads, _ceil_div(_strips(kernel, call, call.len_q), STRIPS)
+
+
+def _first_tile(kernel: Kernel, call: Call, sequence: int, first_row: int) -> int:
     padding = (kernel.strip_rows - 1) * call.group + (STRIPS - 1) * kernel.strip_rows
-    rows = call.query_rows // call.kv_heads + call.batch * padding
-    return call.kv_heads, rows // kernel.tile_rows
+    return (first_row * call.group + sequence * padding) // kernel.tile_rows
 
 
-def _tiles_of_sequence(kernel: Kernel, call: Call) -> int:
-    strips = _ceil_div(call.len_q, kernel.strip_rows) * call.group
-    return _ceil_div(strips, STRIPS)
+def _strips(kernel: Kernel, call: Call, queries: int) -> int:
+    return _ceil_div(queries, kernel.strip_rows) * call.group
 
 
 def _blocks(kernel: Kernel, call: Call) -> list[int]:
-    """For each of a KV head's tiles. Of packed sequences, the host knows only the longest."""
-    _, count = _numbering(kernel, call)
-    if _ragged(call):  # the spare ones lie between the sequences
-        working = min(count, call.batch * _tiles_of_sequence(kernel, call))
-        keys = (call.len_k * (n * working % count < working) for n in range(count))
-    else:
-        rows_after = (n * STRIPS // call.group * kernel.strip_rows for n in range(count))
-        keys = ((call.len_k - n * call.causal) * (n < call.len_q) for n in rows_after)
-    return [_ceil_div(max(n, 0), kernel.block_keys) for n in keys]
+    """For each tile of a KV head. Packed sequences are taken to be alike, with the most keys."""
+    queries = call.query_rows // call.all_heads
+    lengths = [(queries, call.len_k)] * (call.batch if call.varlen else 1)
+    return [tile.blocks for tile in tiles_of_head(kernel, call, lengths)]
 
 
 def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:

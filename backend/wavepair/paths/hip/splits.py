@@ -11,6 +11,7 @@ from wavepair.paths.hip.catalog import Kernel
 _MOST_PARTS_PER_CU = 2  # bounds the workspace
 _MOST_PARTS = 40  # the merge reads a tile's parts one after another
 _MOST_PARTS_OF_A_LONG_TILE = 3
+_MOST_DEALT_ROUNDS = 8
 
 
 class Split(NamedTuple):
@@ -36,18 +37,33 @@ def of_first_tiles(kernel: Kernel, blocks: list[int], copies: int, units: int) -
     return min(choices, key=lambda split: _time(kernel, blocks, copies, units, split))
 
 
-def _time(kernel: Kernel, blocks: list[int], copies: int, units: int, split: Split) -> float:
-    """Each job, in the grid's order, goes to the CU that is free first."""
-    cut = split.tiles // copies
+def worth_dealing(jobs: int, units: int) -> bool:
+    """Whether there are so few rounds that the way in which the last one ends matters."""
+    return jobs <= _MOST_DEALT_ROUNDS * units
+
+
+def makespan(jobs: list[tuple[float, int]], units: int) -> float:
+    """For runs of (time, count). Each job, in order, goes to the CU that is free first."""
+    if not worth_dealing(sum(count for _, count in jobs), units):
+        return sum(time * count for time, count in jobs) / units
     free = [(0.0, units)]  # a heap of (from when, how many CUs)
-    for length in [-(-n // split.parts) for n in blocks[:cut]] * split.parts + blocks[cut:]:
-        waiting = copies
+    for time, waiting in jobs:
         while waiting:
             start, count = heappop(free)
             taken = min(count, waiting)
-            heappush(free, (start + length + kernel.tile_cost * (length > 0), taken))
+            heappush(free, (start + time, taken))
             if count > taken:
                 heappush(free, (start, count - taken))
             waiting -= taken
-    merge = kernel.merge_cost + kernel.partial_cost * split.tiles * split.parts / units
-    return max(free)[0] + (merge if split.tiles else 0)
+    return max(free)[0]
+
+
+def merge_time(kernel: Kernel, partials: int, units: int) -> float:
+    return kernel.merge_cost + kernel.partial_cost * partials / units if partials else 0
+
+
+def _time(kernel: Kernel, blocks: list[int], copies: int, units: int, split: Split) -> float:
+    cut = split.tiles // copies
+    lengths = [-(-n // split.parts) for n in blocks[:cut]] * split.parts + blocks[cut:]
+    jobs = [(length + kernel.tile_cost, copies) for length in lengths if length]
+    return makespan(jobs, units) + merge_time(kernel, split.tiles * split.parts, units)

@@ -1,0 +1,81 @@
+"""A quick forecast of the cycle model, for routing: our gfx942 kernel against AITER's assembly.
+
+Which is ahead turns on how their tiles fill the GPU, so no list of shapes could say.
+"""
+
+from collections import Counter
+from itertools import groupby
+from math import ceil, inf
+from typing import Any
+
+from wavepair import config
+from wavepair.call import Call
+from wavepair.paths.hip import catalog, schedule, splits
+from wavepair.paths.hip.catalog import STRIPS, Kernel
+
+_Job = tuple[int, float]  # queries, and the cycles of its loop
+
+
+def lead_over_aiter(call: Call) -> float:
+    """AITER's cycles over ours, for a call that our kernel accepts."""
+    kernel = catalog.find(call)
+    assert isinstance(kernel, Kernel), kernel
+    return _aiter_cycles(call) / _our_cycles(kernel, call) if call.query_rows else inf
+
+
+def _our_cycles(kernel: Kernel, call: Call) -> float:
+    costs, grid = config.table("forecast")["ours"], schedule.grid(kernel, call)
+    lengths = _lengths(call) if call.varlen else [(call.len_q, call.len_k)]
+    jobs: list[_Job] = []
+    for strips, blocks in schedule.tiles_of_head(kernel, call, lengths):
+        block = costs["block" if strips > STRIPS // 2 else "lone_block"]
+        jobs.append((strips * kernel.strip_rows, blocks * block))
+
+    heads, count = grid.schedule.section_heads.value, grid.whole_tiles + grid.split_tiles
+    if not splits.worth_dealing(count, call.chip.compute_units):
+        return _cycles([(job, count // len(jobs)) for job in jobs], costs, call)
+    jobs = [job for job in jobs for _ in range(heads)] * (count // (heads * len(jobs)))
+    first = grid.schedule.first_split_tile
+    split = slice(first, first + grid.split_tiles)
+    parts = [(queries, loop / grid.parts) for queries, loop in jobs[split] if queries] * grid.parts
+    jobs[split] = parts
+    runs = [(job, len(list(run))) for job, run in groupby(jobs)]
+    merge = splits.merge_time(kernel, len(parts), call.chip.compute_units)
+    return _cycles(runs, costs, call) + merge * costs["block"]
+
+
+def _aiter_cycles(call: Call) -> float:
+    """A causal workgroup takes a tile and its mirror, even if that is the same tile."""
+    costs = config.table("forecast")["aiter"]
+    rows, block = costs["tile_rows"], costs["block"][call.rounding]
+    runs = []
+    for (queries, keys), count in Counter(_lengths(call)).items():
+        last = (queries - 1) // rows
+        paired = call.causal and last > 0
+        for index in range(last // 2 + 1 if paired else last + 1):
+            tiles = (index, last - index) if paired else (index,)
+            seen = (keys - paired * max(0, queries - (n + 1) * rows) for n in tiles)
+            loop = sum(ceil(max(n, 1) / costs["block_keys"]) for n in seen) * block
+            own_queries = sum(min(rows, queries - n * rows) for n in tiles)
+            runs.append(((own_queries, loop + paired * costs["tile"]), count * call.heads))
+    return _cycles(runs, costs, call)
+
+
+def _lengths(call: Call) -> list[tuple[int, int]]:
+    """The host knows only the longest and the total. The rest are taken to have equal shares."""
+    total = call.query_rows // call.heads
+    longest = min(call.len_q, total)
+    queries = min(longest, (total - longest) // max(1, call.batch - 1))
+    lengths = [(queries, max(1, call.len_k - longest + queries))] * call.batch
+    lengths[call.batch // 2] = longest, call.len_k
+    return lengths
+
+
+def _cycles(runs: list[tuple[_Job, int]], costs: dict[str, Any], call: Call) -> float:
+    runs, units = [(job, count) for job, count in runs if job[0]], call.chip.compute_units
+    crowding = min(1, sum(count for _, count in runs) / units)
+    times = [
+        (costs["tile"] + crowding * (costs["crowd"] + costs["row"] * queries) + loop, count)
+        for (queries, loop), count in runs
+    ]
+    return costs["launch"] + splits.makespan(times, units)
