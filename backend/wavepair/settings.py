@@ -62,12 +62,12 @@ def lean_p() -> bool:
 
 
 def rotates_fp8() -> bool:
-    """Whether the gfx950 kernel rotates 16-bit Q and K before it quantizes them."""
+    """Whether 16-bit Q and K are rotated before they are quantized."""
     return _choice("WAVEPAIR_FP8_ROTATE", ("on", "off")) != "off"
 
 
 def removes_mean_key() -> bool:
-    """Whether it also takes the mean from 16-bit keys, which costs one small launch."""
+    """Whether the gfx950 kernel takes the mean from 16-bit keys, for one small launch more."""
     return _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove")) == "remove"
 
 

@@ -30,8 +30,8 @@ class Wave {
 
   DEVICE Wave(const Fp8Arguments& args, u32 wave, Job& first)
       : trails_(wave >= kGroupWaves),
-        rotates_(args.rotates),
-        has_means_(args.means.base),
+        rotates_(kFromPass && args.rotates),
+        has_means_(kFromPass && args.means.base),
         wants_lse_(args.lse),
         early_batches_(args.format == Format::kFp8 ? QueryLoader<kDim>::kBatches / 2 : kMostEarly),
         fetch_lead_(early_batches_ + wave % kGroupWaves),
@@ -68,6 +68,9 @@ class Wave {
   }
 
  private:
+  // Only the quantizing pass rotates keys or takes their mean, and what it writes is not paged.
+  static constexpr bool kFromPass = __is_same(Source, ContiguousSource);
+
   // Batches of the next job's queries that there are registers for while the loop runs.
   static constexpr int kMostEarly = 2;
 

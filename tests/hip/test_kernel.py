@@ -8,7 +8,7 @@ import torch
 import wavepair
 from cdnasim import Check, MissingWaitState
 from cdnasim.instruction import Unit
-from tests.support.launches import planned
+from tests.support.launches import never_run, planned
 from tests.support.ragged import packed_attention, paged, starts
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair.paths.hip import simulated
@@ -183,10 +183,4 @@ def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_s
         assert relative_error(out, exact) < 5e-3
 
     assert len(kernels) == 2
-    listing = [instruction for kernel in kernels for instruction in kernel.instructions()]
-    # Batched calls have scalar code of their own, which needs no wait states.
-    missed = [i for i in listing if i not in executed and i.unit not in _SCALAR_UNITS]
-    assert not missed
-
-
-_SCALAR_UNITS = (Unit.CONTROL, Unit.SALU, Unit.SMEM)
+    assert not never_run(kernels, executed)
