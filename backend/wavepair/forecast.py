@@ -32,16 +32,21 @@ def _our_cycles(kernel: Kernel, call: Call) -> float:
         jobs.append((strips * kernel.strip_rows, blocks * block))
 
     heads, count = grid.schedule.section_heads.value, grid.whole_tiles + grid.split_tiles
-    if not splits.worth_dealing(count, call.chip.compute_units):
-        return _cycles([(job, count // len(jobs)) for job in jobs], costs, call)
+    units = call.chip.compute_units
+    if not splits.worth_dealing(count, units):
+        return _cycles([(job, count // len(jobs)) for job in jobs], costs, units)
     jobs = [job for job in jobs for _ in range(heads)] * (count // (heads * len(jobs)))
     first = grid.schedule.first_split_tile
     split = slice(first, first + grid.split_tiles)
-    parts = [(queries, loop / grid.parts) for queries, loop in jobs[split] if queries] * grid.parts
-    jobs[split] = parts
-    runs = [(job, len(list(run))) for job, run in groupby(jobs)]
-    merge = splits.merge_time(kernel, len(parts), call.chip.compute_units)
-    return _cycles(runs, costs, call) + merge * costs["block"]
+    jobs[split] = parts = [
+        (queries, loop / grid.parts) for queries, loop in jobs[split]
+    ] * grid.parts
+    merge = splits.merge_time(kernel, sum(queries > 0 for queries, _ in parts), units)
+
+    # Jobs go to the XCDs in turn, so unless each has heads of its own, spare tiles fall unevenly.
+    dies = call.chip.xcds if heads % call.chip.xcds and not grid.schedule.equal_tiles else 1
+    shares = ([(job, len(list(run))) for job, run in groupby(jobs[n::dies])] for n in range(dies))
+    return max(_cycles(runs, costs, units // dies) for runs in shares) + merge * costs["block"]
 
 
 def _aiter_cycles(call: Call) -> float:
@@ -58,7 +63,7 @@ def _aiter_cycles(call: Call) -> float:
             loop = sum(ceil(max(n, 1) / costs["block_keys"]) for n in seen) * block
             own_queries = sum(min(rows, queries - n * rows) for n in tiles)
             runs.append(((own_queries, loop + paired * costs["tile"]), count * call.heads))
-    return _cycles(runs, costs, call)
+    return _cycles(runs, costs, call.chip.compute_units)
 
 
 def _lengths(call: Call) -> list[tuple[int, int]]:
@@ -71,8 +76,8 @@ def _lengths(call: Call) -> list[tuple[int, int]]:
     return lengths
 
 
-def _cycles(runs: list[tuple[_Job, int]], costs: dict[str, Any], call: Call) -> float:
-    runs, units = [(job, count) for job, count in runs if job[0]], call.chip.compute_units
+def _cycles(runs: list[tuple[_Job, int]], costs: dict[str, Any], units: int) -> float:
+    runs = [(job, count) for job, count in runs if job[0]]
     crowding = min(1, sum(count for _, count in runs) / units)
     times = [
         (costs["tile"] + crowding * (costs["crowd"] + costs["row"] * queries) + loop, count)

@@ -177,7 +177,11 @@ DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // skips a NaN
 
 // Of the factors' low 24 bits. It takes a quarter of the time of a full product.
-DEVICE u32 multiply_24(u32 a, u32 b) { return (a & 0xffffff) * (b & 0xffffff); }
+DEVICE u32 multiply_24(u32 a, u32 b) {
+  u32 product = (a & 0xffffff) * (b & 0xffffff);
+  asm("" : "+v"(product));  // or a user of only the low bits would make it a full product again
+  return product;
+}
 
 // All ones if the bit is set, else zero. The compiler cannot see that, or it would compare instead.
 DEVICE u32 spread_bit(u32 word, int bit) {

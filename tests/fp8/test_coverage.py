@@ -64,5 +64,5 @@ def test_every_instruction_runs(attend_varlen, compute_units, monkeypatch, dim, 
 
     (kernel,) = kernels
     missed = never_run([kernel], executed)
-    # One register copy lies amid the scalar code that only batched calls run.
-    assert len(missed) <= 1 and all("v_mov_b32_e32 v" in line for line in missed)
+    # Register copies: one that only batched calls run, and two for a job that ends as it starts.
+    assert len(missed) <= 3 and all("v_mov_b32_e32 v" in line for line in missed)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from wavepair.call import Call
+from wavepair.devices import Chip
 from wavepair.paths.hip import arguments, splits
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import STRIPS, Kernel
@@ -107,12 +108,20 @@ def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
 
     # Causal tiles end short, and it is the first that may outlast the rest. After a long prefix
     # they are nearly equal.
-    blocks, whole = _blocks(kernel, call), 0
-    if call.len_k >= 2 * call.len_q:
-        working = [n for n, count in enumerate(blocks) if count]
-        in_full_rounds = len(working) * heads // units * units // heads
-        whole = working[in_full_rounds - 1] + 1 if in_full_rounds else 0
+    blocks = _blocks(kernel, call)
+    whole = _in_full_rounds(blocks, heads, call.chip) if call.len_k >= 2 * call.len_q else 0
     return whole * heads, splits.of_first_tiles(kernel, blocks[whole:], heads, units)
+
+
+def _in_full_rounds(blocks: list[int], heads: int, chip: Chip) -> int:
+    """How many of each head's tiles start before some XCD begins the last, partly filled round."""
+    rounds = sum(map(bool, blocks)) * heads // chip.compute_units
+    room = [rounds * chip.compute_units // chip.xcds] * chip.xcds
+    for tile in range(len(blocks) * heads):
+        room[tile % chip.xcds] -= bool(blocks[tile // heads])
+        if room[tile % chip.xcds] < 0:
+            return tile // heads
+    return len(blocks)
 
 
 def _ragged(call: Call) -> bool:
