@@ -31,7 +31,8 @@ def pytest_collection_modifyitems(items):
 def fresh_process(request, monkeypatch):
     """No test inherits a setting, a remembered route or a logged reason."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.delenv("WAVEPAIR_FP8_P", raising=False)
+    for name in ("P", "ROTATE", "MEAN_KEY"):
+        monkeypatch.delenv(f"WAVEPAIR_FP8_{name}", raising=False)
     monkeypatch.delenv("WAVEPAIR_PATH", raising=False)
     monkeypatch.delenv("WAVEPAIR_SIMULATE", raising=False)
     monkeypatch.setenv("WAVEPAIR_TUNING", "off")

@@ -14,8 +14,6 @@ from wavepair.paths.hip import simulated
 def compute_units(fresh_process, monkeypatch):
     """Call it to change the number of CUs. With one, the default, a workgroup takes every job."""
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
-    monkeypatch.delenv("WAVEPAIR_FP8_ROTATE", raising=False)
-    monkeypatch.delenv("WAVEPAIR_FP8_MEAN_KEY", raising=False)
 
     def choose(count):
         chip = devices.Chip("gfx950", count, simulated=True)

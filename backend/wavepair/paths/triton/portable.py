@@ -57,7 +57,7 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
         *map(rows, tensors), rows(out), *descales,
         None if lse is None else Table(lse, 0 if call.varlen else lse.stride(0), lse.stride(-2), 1),
         operands.cu_seqlens_q, operands.cu_seqlens_k, _pages(call, operands),
-        call.len_q, call.heads, call.heads // call.kv_heads,
+        call.len_q, call.heads, call.group,
         float(call.scale), float(call.softcap), left, right,
     )  # fmt: skip
     return Result(out, lse)

@@ -41,13 +41,12 @@ class Plan:
         tiles = call.batch * call.heads * -(-call.len_q // (2 * layouts.ROWS.value))
         self._programs = min(call.chip.compute_units, (tiles + 1) // 2 if call.causal else tiles)
         self._quantize = BlockQuantizer(call, k, v) if fp8 else None
-        group = call.heads // call.kv_heads
         self._problem = (
             call.len_q,
             call.len_k,
             call.batch,
             call.heads,
-            group,
+            call.group,
             tiles,
             float(call.scale),
         )
