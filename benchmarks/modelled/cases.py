@@ -137,9 +137,21 @@ def _gfx950_calls() -> list[Case]:
     return rows
 
 
+def _gfx950_sweep() -> list[Case]:
+    """Some of the same prefills, from FP8 inputs."""
+    names = (
+        *("causal-1x256", "causal-1x1024", "causal-1x4096", "causal-4x1024", "causal-16x256"),
+        *("varlen-64x128", "varlen-8x1024", "varlen-mixed-short", "varlen-mixed"),
+        *("prefix-1x128x8192", "prefix-8x128x8192", "prefix-8x512x8192"),
+    )
+    fp8: dict[str, Any] = {"arch": "gfx950", "dtype": torch.float8_e4m3fn, "rounding": "rtne"}
+    chosen = (case for case in _gfx942_sweep() if case.name in names)
+    return [case._replace(problem=replace(case.problem, **fp8)) for case in chosen]
+
+
 CASES = {
     "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_gfx942_serving(), *_gfx942_sweep()],
-    "gfx950": [*_gfx950_loops(), *_gfx950_calls()],
+    "gfx950": [*_gfx950_loops(), *_gfx950_calls(), *_gfx950_sweep()],
 }
 
 # Small enough to simulate in full: longer than any probe, with partial tiles and a split tail.

@@ -29,7 +29,7 @@ def measure(case: Case, chip: Parameters) -> Row:
     if "skipped" not in row:
         row["ratio"] = _ratio(case, chip) if case.rival else None
         row["routed_to"] = ours.default_path(case.problem)
-        if case.group == "sweep":
+        if case.group == "sweep" and not case.problem.fp8:
             row["forecast"] = ours.forecast_ratio(case.problem)
         ahead = not case.rival or row["ratio"] >= case.least_ratio
         row["met"] = ahead and row["busy"] >= case.least_busy

@@ -15,7 +15,7 @@ from wavepair.paths.hip.catalog import STRIPS, Kernel
 # Longest-first order evens out the end of the grid only if a section fills the GPU a few times.
 _SECTION_ROUNDS = 4
 # Persistent workgroups for each CU when tiles have lengths that the host cannot know.
-_RAGGED_ROUNDS = 4
+_RAGGED_ROUNDS = 2
 _MOST_JOBS_PER_WORKGROUP = 16  # kernels/gfx950/queue.h
 # How much longer than the best deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
