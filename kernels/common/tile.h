@@ -77,9 +77,10 @@ DEVICE Tile locate_tile(const Arguments& args, u32 number) {
       return (starts[s] * group + s * padding) / (kStrips * kRows);
     };
     sequence = sequence_owning(index, args.sequences, first_tile);
-    index -= min(first_tile(sequence), index);
     q_begin = min(starts[sequence], q_end);
     q_end = clamp(starts[sequence + 1], q_begin, q_end);
+    // A launch for the later sequences of a batch has spare tiles before its first.
+    if (__builtin_sub_overflow(index, first_tile(sequence), &index)) q_end = q_begin;
   }
   const RowRange keys = key_rows(args, sequence);
   return {.batch = place.batch,

@@ -76,6 +76,20 @@ def test_packed_sequences_are_scheduled_once(compute_units, units, group):
     assert_covered_once(decode(launches[0]), 2 * group, group, lengths, True)
 
 
+def test_rows_before_the_first_sequence_are_not_scheduled():
+    """As when a large batch is served in several launches."""
+    lengths, k = [400, 9], empty(409, 1)
+    launches, _ = planned(
+        *(empty(2409, 1), k, k),
+        cu_seqlens_q=starts(lengths) + 2000,
+        cu_seqlens_k=starts(lengths),
+        max_seqlen_q=400,
+        max_seqlen_k=400,
+        causal=True,
+    )
+    assert_covered_once(decode(launches[0]), 1, 1, [(n, n) for n in lengths], True)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_kv_head_stays_on_one_xcd(causal):
     k = empty(2, 152 * STRIP, 8)
