@@ -15,11 +15,13 @@ from wavepair.paths.hip import simulated
 ONE_STEP_AND_MANY = [300, 3, 70], [900, 40, 0]
 FEW_KEYS = [3, 3], [9, 130]
 LONG_ROW = [3], [3500]
+ODD_JOBS = [3, 3, 3], [9, 9, 9]  # for two workgroups, so one has no job in the last round
 
 # The type of Q, the CUs, the lengths, and whether K is rotated and loses its mean.
 CALLS = [
     (FP8, 1, ONE_STEP_AND_MANY, False),
     (torch.bfloat16, 1, ONE_STEP_AND_MANY, True),
+    (FP8, 1, ODD_JOBS, False),
     (torch.bfloat16, 7, LONG_ROW, False),
     (torch.float16, 1, FEW_KEYS, True),
     (torch.float16, 3, LONG_ROW, False),
@@ -64,5 +66,6 @@ def test_every_instruction_runs(attend_varlen, compute_units, monkeypatch, dim, 
 
     (kernel,) = kernels
     missed = never_run([kernel], executed)
-    # Register copies: one that only batched calls run, and two for a job that ends as it starts.
-    assert len(missed) <= 3 and all("v_mov_b32_e32 v" in line for line in missed)
+    # Register copies: one that only batched calls run, and three for a job of one step, which
+    # no plan has.
+    assert len(missed) <= 4 and all("v_mov_b32_e32 v" in line for line in missed)
