@@ -83,6 +83,14 @@ def test_the_forecast_takes_empty_batches_and_wrong_bounds(lengths, most):
     assert choice.path is not None
 
 
+@pytest.mark.parametrize(("lengths", "heads"), [([], 4), ([4], 0)])
+def test_the_forecast_takes_rows_without_a_sequence_or_a_head(lengths, heads):
+    q, k = (torch.empty(4, n, 128, dtype=torch.bfloat16) for n in (heads, 1))
+    packing = {"cu_seqlens_q": starts(lengths), "cu_seqlens_k": starts(lengths)}
+    with aiter_stand_in():
+        assert wavepair.explain(q, k, k, max_seqlen_q=4, max_seqlen_k=4, **packing).path == "hip"
+
+
 def test_without_aiter_nothing_yields():
     assert explain(8, 32, 256, 8192, causal=True).path == "hip"
 

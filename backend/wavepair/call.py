@@ -65,8 +65,8 @@ class Call(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
-    def query_rows(self) -> int:
-        return self.heads * (self.packed_queries or self.batch * self.len_q)
+    def all_queries(self) -> int:
+        return self.packed_queries or self.batch * self.len_q
 
     @property
     def features(self) -> tuple[str, ...]:

@@ -20,7 +20,8 @@ def lead_over_aiter(call: Call) -> float:
     """AITER's cycles over ours, for a call that our kernel accepts."""
     kernel = catalog.find(call)
     assert isinstance(kernel, Kernel), kernel
-    return _aiter_cycles(call) / _our_cycles(kernel, call) if call.query_rows else inf
+    empty = 0 in (call.batch, call.heads, call.all_queries)
+    return inf if empty else _aiter_cycles(call) / _our_cycles(kernel, call)
 
 
 def _our_cycles(kernel: Kernel, call: Call) -> float:
@@ -68,9 +69,8 @@ def _aiter_cycles(call: Call) -> float:
 
 def _lengths(call: Call) -> list[tuple[int, int]]:
     """The host knows only the longest and the total. The rest are taken to have equal shares."""
-    total = call.query_rows // call.heads
-    longest = min(call.len_q, total)
-    queries = min(longest, (total - longest) // max(1, call.batch - 1))
+    longest = min(call.len_q, call.all_queries)
+    queries = min(longest, (call.all_queries - longest) // max(1, call.batch - 1))
     lengths = [(queries, max(1, call.len_k - longest + queries))] * call.batch
     lengths[call.batch // 2] = longest, call.len_k
     return lengths

@@ -131,7 +131,7 @@ def _ragged(call: Call) -> bool:
 def _numbering(kernel: Kernel, call: Call) -> tuple[int, int]:
     """KV heads, and the tiles of each, as in kernels/common/tile.h."""
     if call.varlen:
-        return call.kv_heads, _first_tile(kernel, call, call.batch, call.query_rows // call.heads)
+        return call.kv_heads, _first_tile(kernel, call, call.batch, call.all_queries)
     return call.batch * call.kv_heads, _ceil_div(_strips(kernel, call, call.len_q), STRIPS)
 
 
@@ -146,7 +146,7 @@ def _strips(kernel: Kernel, call: Call, queries: int) -> int:
 
 def _blocks(kernel: Kernel, call: Call) -> list[int]:
     """For each tile of a KV head. Packed sequences are taken to be alike, with the most keys."""
-    queries = call.query_rows // call.all_heads
+    queries = call.all_queries // call.batch
     lengths = [(queries, call.len_k)] * (call.batch if call.varlen else 1)
     return [tile.blocks for tile in tiles_of_head(kernel, call, lengths)]
 

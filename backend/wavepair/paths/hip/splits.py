@@ -31,7 +31,8 @@ def of_first_tiles(kernel: Kernel, blocks: list[int], copies: int, units: int) -
     choices = [NONE, *(Split(tiles, parts) for parts in range(2, most_parts + 1))]
     fair_share = sum(blocks) * copies / units
     for parts in range(2, _MOST_PARTS_OF_A_LONG_TILE + 1):
-        too_long = sum(n > max(fair_share, max(blocks) / parts) for n in blocks)
+        longest_whole = max(fair_share, max(blocks) / parts)
+        too_long = sum(n > longest_whole for n in blocks)
         start_at_once = max(0, units // copies - 1) // parts  # beside the longest whole tile
         choices.append(Split(copies * min(too_long, start_at_once), parts))
     return min(choices, key=lambda split: _time(kernel, blocks, copies, units, split))
