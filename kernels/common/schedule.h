@@ -8,8 +8,8 @@
 //   Unequal tiles  A section has heads for every XCD, and workgroups take tiles in order, so all
 //                  XCDs get the same mix of lengths and end on short tiles.
 //
-// Either way a head's keys are read through one L2. A run of tiles may be split along their keys:
-// those of a partly filled last round, or the longest.
+// If the heads divide evenly among the XCDs, each head's keys are read through one L2. A run of
+// tiles may be split along their keys: those of a partly filled last round, or the longest.
 #pragma once
 
 #include "common/arguments.h"

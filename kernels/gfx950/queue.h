@@ -40,7 +40,7 @@ class InLanes {
 template <class Plan>
 class Queue {
  public:
-  static constexpr u32 kMostRounds = 16;
+  static constexpr u32 kMostRounds = 16;  // as in paths/hip/schedule.py
   static constexpr u32 kLdsBytes = kMostRounds * kWaves * sizeof(Plan);
 
   // Every wave of the workgroup makes one.
