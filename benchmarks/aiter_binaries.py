@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 import cdnasim
-from wavepair.memory import span_bytes
+from wavepair.core.memory import span_bytes
 
 _WHEEL = "amd-aiter==0.1.7.post2.dev18"
 _WHEEL_SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"

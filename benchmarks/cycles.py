@@ -1,4 +1,4 @@
-"""Modelled cycles of wavepair's kernels beside AITER's. No GPU is used: see docs/performance.md."""
+"""Modelled cycles of wavepair's kernels beside AITER's. See docs/reference/performance.md."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ from modelled.cases import CASES, Case
 from modelled.rows import Row
 
 RECORDED = Path(__file__).with_name("recorded_cycles.json")
-MANUAL = Path(__file__).parents[1] / "docs" / "performance.md"
+MANUAL = Path(__file__).parents[1] / "docs/reference/performance.md"
 _DEFAULT_GROUPS = ("loops", "calls", "serving")
 _TIMELINE_ITERATIONS = 2
 

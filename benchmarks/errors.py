@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import aiter_binaries
 import wavepair
 from examples import activations
-from wavepair.accuracy import relative_error
+from wavepair.dispatch.accuracy import relative_error
 
 _TOKENS = 1024
 

@@ -16,10 +16,10 @@ import aiter_binaries
 import cdnasim
 from examples import activations
 from examples.activations import Activations
-from wavepair.accuracy import relative_error
-from wavepair.devices import Chip
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
+from wavepair.dispatch.accuracy import relative_error
 from wavepair.paths import hip
-from wavepair.request import Request
 
 _FP8 = torch.float8_e4m3fn
 _CHIP = Chip("gfx950", 12, simulated=True)  # few enough CUs that no tile is split, as in long calls
@@ -49,7 +49,9 @@ def added_by_aiter(layer: Activations) -> float:
     launch = aiter_binaries.v3_launch(
         "gfx950", *codes, scale=layer.scale, causal=True, descales=descales
     )
-    launch.run(checks=cdnasim.Check.BARRIERS)  # docs/simulator.md says what the others flag
+    launch.run(
+        checks=cdnasim.Check.BARRIERS
+    )  # docs/reference/simulator.md says what the others flag
     return relative_error(launch.out, expected)
 
 

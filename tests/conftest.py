@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import wavepair
-from wavepair import dispatcher, ledger, settings, tuning
+from wavepair.core import settings, stats
+from wavepair.dispatch import dispatcher, tuning
 
 # Tests run side by side, one to a core.
 torch.set_num_threads(1)
@@ -39,7 +40,7 @@ def fresh_process(request, monkeypatch):
     # Off a GPU the self-check costs about a second for each variant, and has tests of its own.
     on_gpu = request.node.get_closest_marker("gpu")
     monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "on" if on_gpu else "off")
-    monkeypatch.setattr(ledger, "_said", set())
+    monkeypatch.setattr(stats, "_said", set())
     settings.check.cache_clear()
     tuning._routes.cache_clear()
     dispatcher._route.cache_clear()

@@ -6,8 +6,8 @@ import torch
 import wavepair
 from tests.support.ragged import starts
 from tests.support.reference import normal_inputs
-from wavepair import ops
-from wavepair.request import Request
+from wavepair.api import ops
+from wavepair.api.request import Request
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import torch
 import wavepair
 from tests.support.amd import on_chip
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair import devices
+from wavepair.core import devices
 
 
 @pytest.fixture

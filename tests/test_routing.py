@@ -2,9 +2,10 @@ import pytest
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import paths, routing
-from wavepair.devices import Chip
-from wavepair.request import Request
+from wavepair import paths
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
+from wavepair.dispatch import routing
 
 
 @pytest.fixture

@@ -9,11 +9,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import wavepair
 from tests.cli import sabotage
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair import dispatcher, paths, self_check, settings
-from wavepair.call import Result
+from wavepair import paths
+from wavepair.api.request import Request
+from wavepair.core import settings
+from wavepair.core.call import Result
+from wavepair.dispatch import dispatcher, self_check
 from wavepair.paths import torch as torch_path
 from wavepair.paths.hip import catalog
-from wavepair.request import Request
 
 
 @pytest.fixture(autouse=True)

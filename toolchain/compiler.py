@@ -14,8 +14,8 @@ _HIP_FLAGS = (
     *("-std=c++20", "-O3", _CODE_OBJECT_VERSION),
 )
 
-# docs/kernels.md gives the reason for each. -ffast-math and -ffinite-math-only must never join
-# them: they delete the -inf of masks and the tests for NaN.
+# docs/reference/kernels.md gives the reason for each. -ffast-math and -ffinite-math-only must
+# never join them: they delete the -inf of masks and the tests for NaN.
 KERNEL_FLAGS = (
     *("-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-fno-slp-vectorize"),
     *("-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"),

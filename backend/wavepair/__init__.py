@@ -1,8 +1,8 @@
 """Fast forward attention for AMD Instinct GPUs."""
 
-from wavepair.dispatcher import Explanation, UnsupportedCallError
-from wavepair.interface import explain, flash_attn_func, flash_attn_varlen_func
-from wavepair.ledger import stats
+from wavepair.api.interface import explain, flash_attn_func, flash_attn_varlen_func
+from wavepair.core.stats import stats
+from wavepair.dispatch.dispatcher import Explanation, UnsupportedCallError
 
 __all__ = [
     "Explanation",

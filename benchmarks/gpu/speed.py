@@ -16,10 +16,11 @@ import torch
 
 import wavepair
 from examples import activations
-from wavepair import devices, samples
-from wavepair.call import Call, Operands
 from wavepair.cli import display, peers, plot, scoring, timing, workloads
 from wavepair.cli.timing import Contender
+from wavepair.core import devices
+from wavepair.core.call import Call, Operands
+from wavepair.dispatch import samples
 
 SHAPES = (
     "2x24x8192",

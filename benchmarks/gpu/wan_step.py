@@ -16,9 +16,9 @@ from diffusers import WanTransformer3DModel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wavepair
-from wavepair.accuracy import relative_error
 from wavepair.cli import display, timing
 from wavepair.cli.timing import Contender
+from wavepair.dispatch.accuracy import relative_error
 from wavepair.plugins.diffusers import enable
 
 from .speed import machine

@@ -9,7 +9,7 @@ import numpy as np
 
 import cdnasim
 from toolchain import build, compiler
-from wavepair.memory import span_bytes
+from wavepair.core.memory import span_bytes
 from wavepair.paths.hip.catalog import STRIPS, Kernel
 from wavepair.paths.hip.plan import Launch
 

@@ -10,14 +10,14 @@ import cdnasim
 from modelled import jobs
 from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
 from modelled.problem import inputs as make_inputs
-from wavepair import forecast, routing
-from wavepair.call import Call
-from wavepair.devices import Chip
-from wavepair.memory import span_bytes
-from wavepair.paths.hip import catalog, plan, simulated
+from wavepair.api.request import Request
+from wavepair.core.call import Call
+from wavepair.core.devices import Chip
+from wavepair.core.memory import span_bytes
+from wavepair.dispatch import routing
+from wavepair.paths.hip import catalog, cost, plan, simulated
 from wavepair.paths.hip.arguments import Arguments
 from wavepair.paths.hip.fp8_arguments import Fp8Arguments
-from wavepair.request import Request
 
 name = "wavepair"
 
@@ -36,7 +36,7 @@ def default_path(problem: Problem) -> str:
 
 def forecast_ratio(problem: Problem) -> float:
     """What routing expects of AITER v3's cycles over ours, on gfx942."""
-    return forecast.lead_over_aiter(_describe(problem, make_inputs(problem, filled=False))[0])
+    return cost.lead_over_aiter(_describe(problem, make_inputs(problem, filled=False))[0])
 
 
 def tile(problem: Problem) -> Tile:

@@ -1,4 +1,4 @@
-"""Rows as Markdown tables, for the terminal and for docs/performance.md."""
+"""Rows as Markdown tables, for the terminal and for docs/reference/performance.md."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Runs and checks gfx942 and gfx950 code objects on the CPU. docs/simulator.md is the manual."""
+"""Runs and checks gfx942 and gfx950 code objects on a CPU. See docs/reference/simulator.md."""
 
 from cdnasim.checks import Check
 from cdnasim.code_object import CodeObject, Kernel

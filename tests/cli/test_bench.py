@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from tests.support import amd
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair import accuracy
 from wavepair.cli import bench, captures, plot, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
-from wavepair.devices import Chip
+from wavepair.core.devices import Chip
+from wavepair.dispatch import accuracy
 
 MORE_AITER = Path(__file__).with_name("more_aiter")
 GFX942 = Chip("gfx942", 304)

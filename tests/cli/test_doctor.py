@@ -12,10 +12,12 @@ import torch
 
 import cdnasim
 from tests.cli import sabotage
-from wavepair import config, paths, samples, self_check
+from wavepair import paths
 from wavepair.cli import doctor, machine
 from wavepair.cli.machine import Machine
-from wavepair.devices import Chip
+from wavepair.core import config
+from wavepair.core.devices import Chip
+from wavepair.dispatch import samples, self_check
 from wavepair.paths.hip import catalog, plan
 
 ROOT = Path(__file__).parents[2]

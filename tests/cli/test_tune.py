@@ -9,10 +9,11 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import paths, tuning_file
+from wavepair import paths
 from wavepair.cli import machine, tune, workloads
 from wavepair.cli.machine import Machine
-from wavepair.devices import Chip
+from wavepair.core.devices import Chip
+from wavepair.dispatch import tuning_file
 
 SAMPLE = Path(__file__).with_name("tuning-v1.toml")
 CHIP = Chip("gfx942", 304, simulated=True)

@@ -10,8 +10,8 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import dispatcher, routing, tuning_file
-from wavepair.tuning_file import Gpu, Route, TuningFileError
+from wavepair.dispatch import dispatcher, routing, tuning_file
+from wavepair.dispatch.tuning_file import Gpu, Route, TuningFileError
 
 SAMPLE = Path(__file__).with_name("tuning-v1.toml")
 TEXT = SAMPLE.read_text()

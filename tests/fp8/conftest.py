@@ -6,7 +6,7 @@ import pytest
 
 import wavepair
 from tests.support.ragged import starts
-from wavepair import devices
+from wavepair.core import devices
 from wavepair.paths.hip import simulated
 
 

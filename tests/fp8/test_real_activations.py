@@ -1,4 +1,4 @@
-"""The figures of docs/fp8.md, on all six layers."""
+"""The figures of docs/reference/fp8.md, on all six layers."""
 
 from functools import cache
 from statistics import mean

@@ -1,6 +1,6 @@
 import pytest
 
-from wavepair import devices
+from wavepair.core import devices
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 from modelled import jobs
 from tests.support.launches import planned
 from tests.support.ragged import starts
-from wavepair import devices
+from wavepair.core import devices
 from wavepair.paths.hip import arguments, catalog
 
 STRIP, KEYS = 48, 64

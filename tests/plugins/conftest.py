@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from wavepair import dispatcher
+from wavepair.dispatch import dispatcher
 
 # These run only in their framework's environment, where test_inside_frameworks.py starts them.
 collect_ignore = [f"inside_{name}" for name in ("sglang", "vllm") if find_spec(name) is None]

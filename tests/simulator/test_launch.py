@@ -147,7 +147,7 @@ def test_buffer_needs_a_contiguous_array():
 
 
 def test_the_manuals_example(capsys):
-    manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/simulator.md").read_text()
     example, printed = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", manual, re.S).groups()
     exec(example, {})
     assert capsys.readouterr().out == printed

@@ -6,7 +6,8 @@ from importlib import import_module, invalidate_caches
 from pathlib import Path
 from unittest import mock
 
-from wavepair import devices, dispatcher
+from wavepair.core import devices
+from wavepair.dispatch import dispatcher
 from wavepair.paths import aiter
 
 STAND_INS = Path(__file__).with_name("stand_ins")

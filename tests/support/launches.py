@@ -1,8 +1,8 @@
 """The HIP path's plan for a call, for tests that look inside it."""
 
 from cdnasim.instruction import Unit
+from wavepair.api.request import Request
 from wavepair.paths.hip import plan
-from wavepair.request import Request
 
 
 def planned(q, k, v, **options):

@@ -1,6 +1,6 @@
 """The model beside published results. `python -m tests.timing.calibration` prints the table.
 
-Run it with benchmarks/ on PYTHONPATH. docs/cycle-model.md spells out the sources.
+Run it with benchmarks/ on PYTHONPATH. docs/reference/cycle-model.md spells out the sources.
 """
 
 from collections.abc import Callable

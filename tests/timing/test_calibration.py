@@ -7,7 +7,7 @@ import pytest
 from cdnasim import timing
 from tests.timing import calibration, snippets
 
-MANUAL = Path(__file__).parents[2] / "docs" / "cycle-model.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/cycle-model.md"
 
 
 @pytest.mark.parametrize(

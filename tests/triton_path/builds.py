@@ -12,7 +12,7 @@ import torch
 from tests.support.ragged import paged, starts
 from tests.support.reference import normal_inputs
 from tests.triton_path import offline
-from wavepair.devices import Chip
+from wavepair.core.devices import Chip
 from wavepair.paths.triton import tiles
 
 

@@ -8,9 +8,9 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from wavepair.devices import Chip
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
 from wavepair.paths.triton import kernels, launch
-from wavepair.request import Request
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),

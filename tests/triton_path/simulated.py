@@ -13,7 +13,7 @@ import torch
 
 import cdnasim
 from tests.triton_path import offline
-from wavepair import memory, settings
+from wavepair.core import memory, settings
 from wavepair.paths.triton import launch
 
 _WRITTEN = {

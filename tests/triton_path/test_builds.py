@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {"gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
 FP8_MATRIX = {"gfx942": "_fp8_fp8", "gfx950": "_f8f6f4", "sm_90": "QGMMA"}
-# Each further build costs seconds to compile. docs/triton.md has the command that runs them all.
+# Each further build costs seconds to compile. docs/reference/triton.md says how to run all.
 SIMULATED = [
     "-k not packed and not (descale and fp16)",
     "tests/triton_path/test_variants.py",

@@ -9,7 +9,7 @@ import wavepair
 from tests.cases.test_values import rows, with_logits
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair import devices
+from wavepair.core import devices
 from wavepair.paths.triton import tiles
 
 CONSTANT_LOGITS = 0.08  # there rounding does not average out

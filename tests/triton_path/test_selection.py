@@ -10,11 +10,11 @@ import torch
 import wavepair
 from tests.support.reference import attention, normal_inputs, relative_error
 from tests.triton_path import offline
-from wavepair import dispatcher
-from wavepair.devices import Chip
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
+from wavepair.dispatch import dispatcher
 from wavepair.paths import triton as path
 from wavepair.paths.triton import kernels, launch
-from wavepair.request import Request
 
 
 def choice(arch, len_q=4096, len_k=4096, dim=128, dtype=torch.bfloat16, **options):

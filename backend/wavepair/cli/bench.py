@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from wavepair import dispatcher, paths, routing, samples, self_check, settings
-from wavepair.call import Call, Operands, dtype_name
+from wavepair import paths
 from wavepair.cli import captures, display, machine, ours, peers, plot, scoring, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
 from wavepair.cli.worker import ChildError, Worker, one_line
 from wavepair.cli.workloads import Workload
+from wavepair.core import settings
+from wavepair.core.call import Call, Operands, dtype_name
+from wavepair.dispatch import dispatcher, routing, samples, self_check
 
 Row = dict[str, Any]
 

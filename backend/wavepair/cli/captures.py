@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from wavepair import spelling
-from wavepair.call import Operands
+from wavepair.api.request import Request
 from wavepair.cli.worker import one_line
 from wavepair.cli.workloads import Workload, describe
-from wavepair.devices import Chip
-from wavepair.request import Request
+from wavepair.core import spelling
+from wavepair.core.call import Operands
+from wavepair.core.devices import Chip
 
 _KEYS = ("q", "k", "v", "scale", "causal")
 

@@ -7,16 +7,18 @@ from importlib import metadata
 from time import monotonic
 from typing import Any, NamedTuple
 
-from wavepair import config, paths, self_check, settings, tuning, tuning_file
-from wavepair.call import Call
+from wavepair import paths
 from wavepair.cli import display, machine, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, Worker, one_line
+from wavepair.core import config, settings
+from wavepair.core.call import Call
+from wavepair.dispatch import self_check, tuning, tuning_file
 from wavepair.paths import aiter
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 
 # AITER and ROCm have no entry, since no release of either has been run.
-_TESTED = {"torch": ("2.11.0", "2.13.0"), "triton": ("3.6.0",), **hosting.TESTED_VERSIONS}
+_TESTED = {"torch": ("2.11.0", "2.13.0"), "triton": ("3.6.0",), **integration.TESTED_VERSIONS}
 _MOST_CHILDREN = 4  # each holds a GPU context
 
 
@@ -36,7 +38,9 @@ _PLUGINS = {
 def run(options: Namespace) -> dict[str, Any]:
     with Worker(options.time_limit) as worker:
         here = machine.inspect(worker)
-    installed = here.versions | {name: machine.version(name) for name in hosting.TESTED_VERSIONS}
+    installed = here.versions | {
+        name: machine.version(name) for name in integration.TESTED_VERSIONS
+    }
     report: dict[str, Any] = {
         "machine": here.summary(),
         "settings": settings.given(),

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wavepair import devices, settings
 from wavepair.cli.worker import ChildError, Worker
-from wavepair.devices import Chip
+from wavepair.core import devices, settings
+from wavepair.core.devices import Chip
 from wavepair.paths import aiter
 
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from wavepair import settings
-from wavepair.call import LAYOUTS, ROUNDINGS
 from wavepair.cli import bench, doctor, machine, tune, workloads
 from wavepair.cli.worker import ChildError
-from wavepair.plugins import control
+from wavepair.core import settings
+from wavepair.core.call import LAYOUTS, ROUNDINGS
+from wavepair.plugins import precision_policy
 
 _MOST_SECONDS = 1_000_000  # a pipe cannot wait much longer
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         settings.check()
-        control.keep_16bit()
+        precision_policy.keep_16bit()
         report = options.command.run(options)
     except (ChildError, OSError, ValueError) as error:
         print(f"wavepair: {error}", file=sys.stderr)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import wavepair
-from wavepair.call import Call, Operands
 from wavepair.cli.timing import Contender
+from wavepair.core.call import Call, Operands
 
 
 def contender(name: str, call: Call, operands: Operands, path: str | None = None) -> Contender:

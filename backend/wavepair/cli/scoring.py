@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair import accuracy
-from wavepair.call import Call, Operands
 from wavepair.cli.timing import Contender
+from wavepair.core.call import Call, Operands
+from wavepair.dispatch import accuracy
 
 Judge = Callable[[Contender], float | None]
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wavepair import config, dispatcher, routing, samples, settings, tuning, tuning_file
-from wavepair.call import Call
 from wavepair.cli import display, machine, ours, timing, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, Worker, one_line
+from wavepair.core import config, settings
+from wavepair.core.call import Call
+from wavepair.dispatch import dispatcher, routing, samples, tuning, tuning_file
+from wavepair.dispatch.tuning_file import Route, Tuning
 from wavepair.paths.torch import sdpa_serves
-from wavepair.tuning_file import Route, Tuning
 
 # A lead below this is within the noise, and is not worth a change of numerics.
 _MARGIN = 0.02

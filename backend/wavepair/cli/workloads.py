@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wavepair import config, spelling, tuning_file, validation
-from wavepair.call import TOKEN_LIMIT, Call
-from wavepair.devices import Chip
+from wavepair.api import validation
+from wavepair.api.request import Request
+from wavepair.core import config, spelling
+from wavepair.core.call import TOKEN_LIMIT, Call
+from wavepair.core.devices import Chip
+from wavepair.dispatch import tuning_file
 from wavepair.paths.triton import tiles
-from wavepair.request import Request
 
 SYNTAX = "BATCHxHEADSxTOKENS[,option...], as in 1x32x16384,kv_heads=8,causal"
 _SIZES = ("len_k", "kv_heads", "head_dim", "head_dim_v", "page_size")

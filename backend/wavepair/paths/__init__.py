@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
-from wavepair.call import Call, Operands, Result
+from wavepair.core.call import Call, Operands, Result
 
 
 class Path(Protocol):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from wavepair import memory
-from wavepair.call import Call, Operands, Result, empty_lse, empty_output
+from wavepair.core import memory
+from wavepair.core.call import Call, Operands, Result, empty_lse, empty_output
 
 _SCORES_PER_CHUNK = 1 << 26  # bounds the memory of the general form, whatever the lengths
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import wavepair
-from wavepair.plugins import control, hosting, prefill
+from wavepair.plugins import integration, precision_policy, prefill
 
-with hosting.seam("diffusers"):
+with integration.version_guard("diffusers"):
     from diffusers.models import attention_dispatch
 
 __all__ = ["enable"]
@@ -23,19 +23,23 @@ def enable(target: Any, precision: str = "native") -> None:
 
     if precision not in _BACKENDS:
         raise ValueError(f"precision must be one of {tuple(_BACKENDS)}, not {precision!r}")
-    keep = control.keep_16bit()
+    keep = precision_policy.keep_16bit()
     pipeline = None if isinstance(target, nn.Module) else target
     by_step = precision == "fp8" and keep.has_steps
     if by_step and pipeline is None:
-        raise ValueError(f"{control.VARIABLE} names steps, so enable() needs the whole pipeline")
+        raise ValueError(
+            f"{precision_policy.VARIABLE} names steps, so enable() needs the whole pipeline"
+        )
     for name, layer in _attention_layers(target):
         cross = getattr(layer, "is_cross_attention", False)
-        own_precision = control.layer_precision(precision, control.layer_index(name), cross)
+        own_precision = precision_policy.layer_precision(
+            precision, precision_policy.layer_index(name), cross
+        )
         layer.processor._attention_backend = _BACKENDS[own_precision]
         if hook := vars(layer).pop("_wavepair_hook", None):
             hook.remove()
         # Layers may share one processor, so a choice that varies is made again before each call.
-        if precision == "fp8" and keep != control.Keep16Bit():
+        if precision == "fp8" and keep != precision_policy.Keep16Bit():
             choose = partial(_choose_backend, own_precision, keep, pipeline if by_step else None)
             layer._wavepair_hook = layer.register_forward_pre_hook(choose)
 
@@ -55,7 +59,7 @@ def _attention_layers(target: Any) -> list[tuple[str, Any]]:
 
 
 def _choose_backend(
-    precision: str, keep: control.Keep16Bit, pipeline: Any, layer: Any, arguments: Any
+    precision: str, keep: precision_policy.Keep16Bit, pipeline: Any, layer: Any, arguments: Any
 ) -> None:
     if layer.processor._attention_backend not in _BACKENDS.values():
         return
@@ -65,16 +69,16 @@ def _choose_backend(
 
 
 @torch.compiler.disable
-def _step_is_kept(keep: control.Keep16Bit, scheduler: Any) -> bool:
+def _step_is_kept(keep: precision_policy.Keep16Bit, scheduler: Any) -> bool:
     if not hasattr(scheduler, "step_index"):
         return keep.covers_step(None)
     # The index is None until the first step has ended.
     number = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
-    return keep.covers_step(control.Step(number, len(scheduler.timesteps)))
+    return keep.covers_step(precision_policy.Step(number, len(scheduler.timesteps)))
 
 
 def _register(name: str, precision: str) -> Any:
-    member = hosting.add_member(attention_dispatch.AttentionBackendName, name)
+    member = integration.add_member(attention_dispatch.AttentionBackendName, name)
     registry = attention_dispatch._AttentionBackendRegistry
     registry.register(member, supports_context_parallel=True)(partial(_attention, precision))
     return member
@@ -97,10 +101,10 @@ def _attention(
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse
     plain = _parallel_config is None and not (is_causal or return_lse)
     if attn_mask is not None and not (plain and _masks_only_keys(attn_mask, key)):
-        hosting.leave_to_framework("no support for an attn_mask other than boolean key padding")
+        integration.leave_to_framework("no support for an attn_mask other than boolean key padding")
         return _NATIVE(*arguments, _parallel_config=_parallel_config)
     if is_causal and query.shape[1] != key.shape[1]:
-        hosting.leave_to_framework("no support for a causal mask aligned top-left")
+        integration.leave_to_framework("no support for a causal mask aligned top-left")
         return _NATIVE(*arguments, _parallel_config=_parallel_config)
     if _parallel_config is not None:
         return _CONTEXT_PARALLEL(
@@ -160,9 +164,10 @@ def _attend_unmasked_keys(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **optio
     return out.unflatten(0, (batch, len_q))
 
 
-with hosting.seam("diffusers"):
+with integration.version_guard("diffusers"):
     _NATIVE = attention_dispatch._native_attention
     _CONTEXT_PARALLEL = attention_dispatch._templated_context_parallel_attention
     _BACKENDS = {
-        precision: _register(name, precision) for name, precision in hosting.PRECISION_OF.items()
+        precision: _register(name, precision)
+        for name, precision in integration.PRECISION_OF.items()
     }

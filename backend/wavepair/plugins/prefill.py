@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import wavepair
-from wavepair import settings
+from wavepair.core import settings
 from wavepair.paths.hip.fp8_plan import MOST_GATHERED_BYTES
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 
 
 def left_to_framework(extras: Mapping[str, Any]) -> bool:
@@ -23,7 +23,7 @@ def left_to_framework(extras: Mapping[str, Any]) -> bool:
     Plugins pass every argument that they do not know, so that a new one is never dropped.
     """
     if asked := asked_for(extras):
-        hosting.leave_to_framework(f"no support for {', '.join(asked)}")
+        integration.leave_to_framework(f"no support for {', '.join(asked)}")
     return bool(asked)
 
 
@@ -34,7 +34,7 @@ def asked_for(extras: Mapping[str, Any]) -> list[str]:
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """The result of `flash_attn_varlen_func`, or None if the framework should serve the call."""
     if reason := _why_not_ours(q, k, v, options):
-        hosting.leave_to_framework(reason)
+        integration.leave_to_framework(reason)
         return None
     return wavepair.flash_attn_varlen_func(q, k, v, **options)
 
@@ -79,7 +79,7 @@ def _why_not_ours(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> s
         choice = wavepair.explain(q, k, v, **options)
     except (TypeError, ValueError) as error:  # such as a cache in e5m2, which only it can read
         return str(error)
-    beats_framework = choice.precision == "fp8" or not hosting.has_aiter()
+    beats_framework = choice.precision == "fp8" or not integration.has_aiter()
     if choice.path == "hip" or (choice.path == "triton" and beats_framework):
         return None
     reasons = (f"{path}: {why}" for path, why in choice.declined.items() if path != "aiter")

@@ -1,4 +1,4 @@
-"""Times one compute unit over a kernel's executed instructions. See docs/cycle-model.md."""
+"""Times one compute unit over executed instructions. See docs/reference/cycle-model.md."""
 
 from cdnasim.timing.chip import deal, launch_overhead, makespan, resident_workgroups
 from cdnasim.timing.compute_unit import Run, run

@@ -1,6 +1,6 @@
 """Every number in the cycle model: one table per chip, each entry with its source.
 
-The sources' keys are spelled out at the end of docs/cycle-model.md.
+The sources' keys are spelled out at the end of docs/reference/cycle-model.md.
 """
 
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ from tests.plugins import batches
 from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import relative_error
-from wavepair.plugins import hosting, sglang_llm
+from wavepair.plugins import integration, sglang_llm
 from wavepair.plugins.sglang_llm import extend
 
 BF16_ROUNDING = 4e-3
@@ -261,7 +261,7 @@ def test_latent_prefill_reaches_the_fp8_kernel(
 
 def test_a_moved_seam_names_the_tested_version(monkeypatch):
     monkeypatch.delattr(aiter_backend, "mha_batch_prefill_func")
-    with pytest.raises(hosting.IncompatibleFrameworkError, match=r"tested with sglang 1\.0\.1"):
+    with pytest.raises(integration.IncompatibleFrameworkError, match=r"tested with sglang 1\.0\.1"):
         backend_for("aiter", batches.batch([0], [1]))
 
 

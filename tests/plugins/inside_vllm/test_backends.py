@@ -22,7 +22,7 @@ from tests.plugins import batches
 from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import relative_error
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 from wavepair.plugins import vllm as plugin
 from wavepair.plugins.vllm import impl, latent, on_aiter, on_triton
 
@@ -295,5 +295,5 @@ def test_a_process_without_plugins_can_unpickle_our_name():
 def test_a_moved_seam_names_the_tested_version(monkeypatch):
     monkeypatch.delattr(on_aiter.AiterFlashAttentionImpl, "_split_kv_cache")
     monkeypatch.delitem(sys.modules, on_aiter.__name__)
-    with pytest.raises(hosting.IncompatibleFrameworkError, match=r"tested with vllm 0\.35\.0"):
+    with pytest.raises(integration.IncompatibleFrameworkError, match=r"tested with vllm 0\.35\.0"):
         __import__(on_aiter.__name__)

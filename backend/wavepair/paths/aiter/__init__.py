@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair import memory
-from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_lse, empty_output
+from wavepair.core import memory
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_lse, empty_output
 from wavepair.paths.aiter import limits, slots
 from wavepair.paths.aiter.installed import functions
 from wavepair.paths.aiter.installed import why_absent as why_absent

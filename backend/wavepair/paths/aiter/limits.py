@@ -2,7 +2,7 @@
 
 import torch
 
-from wavepair.call import FP8_DTYPES, Call
+from wavepair.core.call import FP8_DTYPES, Call
 
 OFFSET_LIMIT_BYTES = 1 << 32
 _FP8_DTYPE = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}

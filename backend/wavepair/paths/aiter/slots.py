@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from wavepair import memory
-from wavepair.call import Call
+from wavepair.core import memory
+from wavepair.core.call import Call
 
 # The host knows only the longest sequence, so a list has that many places for each one. A list
 # stops at this many places, or at one sequence, which bounds its memory on a ragged batch.

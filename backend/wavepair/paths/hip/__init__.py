@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from wavepair.call import Call, Operands, Result
+from wavepair.core.call import Call, Operands, Result
 from wavepair.paths.hip import catalog, library, plan, simulated
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from wavepair import config
-from wavepair.call import FP8_DTYPES, Call, dtype_name
+from wavepair.core import config
+from wavepair.core.call import FP8_DTYPES, Call, dtype_name
 
 _CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
 STRIPS = 8  # to a tile; kernels/common/tile.h

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from wavepair import settings
-from wavepair.call import FP8_DTYPES, Call, Operands
-from wavepair.memory import span_bytes
+from wavepair.core import settings
+from wavepair.core.call import FP8_DTYPES, Call, Operands
+from wavepair.core.memory import span_bytes
 from wavepair.paths.hip import packing, schedule
 from wavepair.paths.hip.catalog import Kernel
 from wavepair.paths.hip.fp8_arguments import Descale, Fp8Arguments

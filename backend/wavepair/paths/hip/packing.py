@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wavepair import memory
-from wavepair.call import TOKEN_LIMIT, Call, Operands, empty_output
+from wavepair.core import memory
+from wavepair.core.call import TOKEN_LIMIT, Call, Operands, empty_output
 from wavepair.paths.hip import arguments, schedule
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import Kernel

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from wavepair.call import Call, Operands, Result, empty_lse
+from wavepair.core.call import Call, Operands, Result, empty_lse
 from wavepair.paths.hip import arguments, catalog, fp8_plan, packing, schedule
 from wavepair.paths.hip.catalog import Kernel
 from wavepair.paths.hip.packing import Launch as Launch

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from wavepair.call import Call
-from wavepair.devices import Chip
+from wavepair.core.call import Call
+from wavepair.core.devices import Chip
 from wavepair.paths.hip import arguments, splits
 from wavepair.paths.hip.arguments import divisor
 from wavepair.paths.hip.catalog import STRIPS, Kernel

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wavepair.memory import span_bytes
+from wavepair.core.memory import span_bytes
 from wavepair.paths.hip.plan import Launch
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Triton kernels, for every GPU and every call that the HIP kernels leave. See docs/triton.md.
+"""Triton kernels, for every GPU and every call that the HIP kernels leave.
 
 Triton is imported only when a call reaches this path.
 """
@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from wavepair.call import FP8_DTYPES, Call, Operands, Result
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result
 from wavepair.paths.triton import tiles
 
 _OLDEST_TRITON = (3, 6)

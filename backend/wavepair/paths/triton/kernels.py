@@ -5,8 +5,8 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from wavepair import ledger, memory, settings
-from wavepair.call import FP8_DTYPES, Call, Operands, Result, empty_output
+from wavepair.core import memory, settings, stats
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_output
 from wavepair.paths.triton import portable
 from wavepair.paths.triton.launch import CompileError, Strides
 from wavepair.paths.triton.numerics import INTERPRETED
@@ -23,7 +23,7 @@ def run(call: Call, operands: Operands) -> Result:
     if call.precision == "fp8" and call.kv_dtype not in FP8_DTYPES:  # the keys get quantized
         unrotated = not settings.rotates_fp8()
         if settings.removes_mean_key():
-            ledger.say_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
+            stats.warn_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
     plan = _plan(call, unrotated, q.stride(), k.stride(), v.stride(), out.stride())
     addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
     if plan is None or addresses % memory.ALIGNMENT:
@@ -48,7 +48,7 @@ def _plan(
     if not all(map(memory.keeps_alignment, strides, sizes)):
         return None
     if _suits_hopper(call) and unrotated:
-        ledger.say_once(f"{_NOT_HOPPER}: it has no WAVEPAIR_FP8_ROTATE=off")
+        stats.warn_once(f"{_NOT_HOPPER}: it has no WAVEPAIR_FP8_ROTATE=off")
     elif _suits_hopper(call):
         try:
             from wavepair.paths.triton import hopper
@@ -73,4 +73,4 @@ def _give_up_hopper(error: Exception) -> None:
     global _hopper_failed
     _hopper_failed = True
     _plan.cache_clear()
-    ledger.say_once(f"{_NOT_HOPPER}: {error}")
+    stats.warn_once(f"{_NOT_HOPPER}: {error}")

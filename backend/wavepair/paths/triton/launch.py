@@ -17,8 +17,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from wavepair import ledger
-from wavepair.memory import ALIGNMENT
+from wavepair.core import stats
+from wavepair.core.memory import ALIGNMENT
 from wavepair.paths.triton.numerics import INTERPRETED, TRITON_DTYPES, interpret
 
 SCRATCH_BYTES = 1 << 17  # for the tensor descriptors of 256 programs, at four each
@@ -142,7 +142,7 @@ class Kernel:
         try:
             self._loaded[index] = build()
         except OSError as error:
-            ledger.say_once(f"Triton's cache failed ({error.strerror}); using a temporary one")
+            stats.warn_once(f"Triton's cache failed ({error.strerror}); using a temporary one")
             with triton.knobs.cache.scope():
                 triton.knobs.cache.dir = _spare_cache().name
                 self._loaded[index] = build()

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wavepair import ledger, settings
-from wavepair.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
+from wavepair.core import settings, stats
+from wavepair.core.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
 from wavepair.paths.triton import quantize, tiles
 from wavepair.paths.triton.launch import Constants, Kernel, Pages, Rows, Table, rows
 from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, convert, dot, steps
@@ -45,7 +45,7 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
     ]
     kernel, matrix_dtype, tile_rows = _plan(call)
     if matrix_dtype in FP8_DTYPES and "WAVEPAIR_FP8_P" in settings.given() and settings.lean_p():
-        ledger.say_once("the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact")
+        stats.warn_once("the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact")
     if matrix_dtype != call.dtype:
         quantized = quantize.quantize(call, operands, matrix_dtype, call.kv_dtype in FP8_DTYPES)
         for at, (data, descale) in enumerate(quantized):

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wavepair import settings
-from wavepair.call import Call, Operands
+from wavepair.core import settings
+from wavepair.core.call import Call, Operands
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides, rows
 from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sequences import extent, head_of, load_rows

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from wavepair import config
-from wavepair.devices import Chip
+from wavepair.core import config
+from wavepair.core.devices import Chip
 
 BLOCK = 128  # tokens that share an FP8 descale; every tile's rows and keys divide it
 

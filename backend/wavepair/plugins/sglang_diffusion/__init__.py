@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 
 _SELECTOR = "get_attn_backend_cls_str"
 _CLASS_OF = {"wavepair": "WavepairBackend", "wavepair_fp8": "WavepairFp8Backend"}
@@ -11,7 +11,7 @@ _CLASS_OF = {"wavepair": "WavepairBackend", "wavepair_fp8": "WavepairFp8Backend"
 
 def register() -> None:
     """The entry point."""
-    with hosting.registration("sglang"):
+    with integration.registration("sglang"):
         from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum, current_platform
         from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
         from sglang.multimodal_gen.runtime.server_args import server_args
@@ -25,7 +25,7 @@ def register() -> None:
         target = f"{owner.__module__}.{owner.__qualname__}.{_SELECTOR}"
         HookRegistry.register(target, _select, HookType.AROUND)
         for name in _CLASS_OF:  # last, so that a name is accepted only if it will work
-            hosting.add_member(AttentionBackendEnum, name)
+            integration.add_member(AttentionBackendEnum, name)
 
 
 def _select(

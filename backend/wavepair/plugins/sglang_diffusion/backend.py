@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import wavepair
-from wavepair.plugins import control, hosting
+from wavepair.plugins import integration, precision_policy
 
-with hosting.seam("sglang"):
+with integration.version_guard("sglang"):
     from sglang.multimodal_gen.runtime.layers.attention.backends.attention_backend import (
         AttentionBackend,
         AttentionImpl,
@@ -33,15 +33,17 @@ class WavepairImpl(AttentionImpl):
         is_cross_attention: bool = False,
         **for_other_backends: Any,
     ) -> None:
-        hosting.announce("sglang", self.name)
+        integration.announce("sglang", self.name)
         for name, unset in (("sinks", [None]), ("window_size", [None, (-1, -1)])):
             value = for_other_backends.get(name)
             if isinstance(value, Tensor) or value not in unset:
                 raise wavepair.UnsupportedCallError(f"the diffusion plugin does not pass on {name}")
         self.softmax_scale, self.causal, self.dropout_p = softmax_scale, causal, dropout_p
-        self.keep = control.keep_16bit()
-        self.precision = control.layer_precision(
-            hosting.PRECISION_OF[self.name], control.layer_index(prefix), is_cross_attention
+        self.keep = precision_policy.keep_16bit()
+        self.precision = precision_policy.layer_precision(
+            integration.PRECISION_OF[self.name],
+            precision_policy.layer_index(prefix),
+            is_cross_attention,
         )
 
     def forward(
@@ -111,14 +113,14 @@ class WavepairImpl(AttentionImpl):
 
 
 @torch.compiler.disable
-def _step_is_kept(keep: control.Keep16Bit) -> bool:
+def _step_is_kept(keep: precision_policy.Keep16Bit) -> bool:
     context = get_forward_context_or_none()
     timesteps = getattr(getattr(context, "forward_batch", None), "timesteps", None)
     # A captured graph is replayed at every step.
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     if timesteps is None or capturing or not isinstance(context.current_timestep, int):
         return keep.covers_step(None)
-    return keep.covers_step(control.Step(context.current_timestep, len(timesteps)))
+    return keep.covers_step(precision_policy.Step(context.current_timestep, len(timesteps)))
 
 
 class WavepairFp8Impl(WavepairImpl):

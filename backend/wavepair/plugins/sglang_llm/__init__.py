@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 
 _HOSTS = ("aiter", "triton", "torch_native")
 # The fields that choose a prefill backend, each overriding those after it.
@@ -21,7 +21,7 @@ _FIELDS = (*_DRAFT_FIELDS, "decode_attention_backend")
 
 def register() -> None:
     """The entry point."""
-    with hosting.registration("sglang"):
+    with integration.registration("sglang"):
         from sglang.srt.arg_groups import choices, overrides, resolution_hooks
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
@@ -33,19 +33,21 @@ def register() -> None:
         first_step = resolution_hooks.register_resolution_hook("validate_removed_options")
         first_step(partial(_resolve_alias, overrides.declare_resolution))
         # Last, so that a name is accepted only if it will work.
-        choices.add_attention_backend_choices(hosting.PRECISION_OF)
+        choices.add_attention_backend_choices(integration.PRECISION_OF)
 
 
 def _resolve_alias(declare: Callable[..., None], arguments: Any, previous: Any) -> None:
-    ours = [field for field in _FIELDS if getattr(arguments, field, None) in hosting.PRECISION_OF]
+    ours = [
+        field for field in _FIELDS if getattr(arguments, field, None) in integration.PRECISION_OF
+    ]
     if ours:
-        with hosting.seam("sglang"):
+        with integration.version_guard("sglang"):
             declare(arguments, "wavepair", **dict.fromkeys(ours, _host(arguments.device)))
     previous(arguments)
 
 
 def _host(device: str | None) -> str:
-    if hosting.has_aiter():
+    if integration.has_aiter():
         return "aiter"
     has_gpu_build = torch.version.hip or torch.version.cuda
     return "triton" if has_gpu_build and device in (None, "cuda") else "torch_native"
@@ -56,9 +58,9 @@ def _build(host: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
     raw = getattr(runner, "server_args", None)
     fields = _DRAFT_FIELDS if getattr(runner, "is_draft_worker", False) else _TARGET_FIELDS
     name = next(filter(None, (getattr(raw, field, None) for field in fields)), None)
-    if name not in hosting.PRECISION_OF:
+    if name not in integration.PRECISION_OF:
         return backend
-    with hosting.seam("sglang"):
+    with integration.version_guard("sglang"):
         serves_prefill = host == runner.prefill_attention_backend_str
     if serves_prefill:
         from wavepair.plugins.sglang_llm import extend

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 import wavepair
-from wavepair import ledger
-from wavepair.plugins import control, hosting, prefill
+from wavepair.core import stats
+from wavepair.plugins import integration, precision_policy, prefill
 
-with hosting.seam("sglang"):
+with integration.version_guard("sglang"):
     from sglang.srt.model_executor.forward_mode import ForwardMode
     from sglang.srt.runtime_context import get_exec
 
@@ -35,8 +35,8 @@ class Extend(NamedTuple):
     @property
     def precision(self) -> str:
         layer = self.layer
-        asked = hosting.PRECISION_OF[self.name]
-        return control.layer_precision(asked, layer.layer_id, layer.is_cross_attention)
+        asked = integration.PRECISION_OF[self.name]
+        return precision_policy.layer_precision(asked, layer.layer_id, layer.is_cross_attention)
 
     @property
     def max_keys(self) -> int:
@@ -45,16 +45,16 @@ class Extend(NamedTuple):
 
 def take_over(backend: Any, host: str, name: str) -> None:
     """Changes this one instance, so that its class is still exactly the stock one."""
-    with hosting.seam("sglang"):
+    with integration.version_guard("sglang"):
         stock = backend.forward_extend
         kernels = [
             (owner, attribute, getattr(owner, attribute), adapter)
             for owner, attribute, adapter in _kernels(backend, host)
         ]
         batch_invariant = get_exec().deterministic.enable_deterministic_inference
-    hosting.announce("sglang", name, extends=host)
+    integration.announce("sglang", name, extends=host)
     if batch_invariant:
-        ledger.say_once(f"our kernels are not batch-invariant; deterministic mode runs on {host}")
+        stats.warn_once(f"our kernels are not batch-invariant; deterministic mode runs on {host}")
         return
 
     @wraps(stock)
@@ -77,7 +77,7 @@ def take_over(backend: Any, host: str, name: str) -> None:
                 swaps.callback(setattr, owner, attribute, kernel)
             result = stock(q, k, v, layer, forward_batch, *rest, **named)
         if not reached:
-            hosting.leave_to_framework(
+            integration.leave_to_framework(
                 f"SGLang's {host} backend chose a kernel that we leave alone"
             )
         return result
@@ -185,7 +185,7 @@ def _aiter_latent_fp8(
 def _triton_extend(kernel: Callable[..., Any], extend: Extend, *rest: Any, **options: Any) -> Any:
     """The pools hold the prefixes. The new keys come beside them, and may not be in the cache."""
     if len(rest) != 16 or extend.batch.mha_one_shot or options.get("lse_extend") is not None:
-        hosting.leave_to_framework("no support for one part of a sharded or latent pass")
+        integration.leave_to_framework("no support for one part of a sharded or latent pass")
         return kernel(*rest, **options)
     q, new_k, new_v, out, pool_k, pool_v, starts_q, starts_cached, slots = rest[:9]
     custom_mask, causal, _, max_q, k_scale, v_scale, softmax_scale = rest[9:]

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 
 
 def register() -> None:
     """The entry point. vLLM lets an exception from here end any launch."""
     for kind in ("attention", "latent"):
-        with hosting.registration("vllm"):
-            for name in hosting.PRECISION_OF:
+        with integration.registration("vllm"):
+            for name in integration.PRECISION_OF:
                 member(kind, name)
 
 
@@ -27,7 +27,9 @@ def member(kind: str, name: str) -> Any:
 
     key = name.upper()
     if key not in Names.__members__:
-        module = kind if kind == "latent" else "on_aiter" if hosting.has_aiter() else "on_triton"
+        module = (
+            kind if kind == "latent" else "on_aiter" if integration.has_aiter() else "on_triton"
+        )
         backend = "WavepairFp8Backend" if name == "wavepair_fp8" else "WavepairBackend"
         register_backend(key, f"{__name__}.{module}.{backend}")
         # A spawned engine unpickles its configuration before it loads any plugin.

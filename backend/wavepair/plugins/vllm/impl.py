@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wavepair.plugins import control, hosting, prefill
+from wavepair.plugins import integration, precision_policy, prefill
 
-with hosting.seam("vllm"):
+with integration.version_guard("vllm"):
     from vllm.config import get_current_vllm_config
 
 _16_BIT_CACHES = ("auto", "float16", "bfloat16")
@@ -56,12 +56,12 @@ class PrefillImpl:
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        with hosting.seam("vllm"):
-            hosting.require(self, "scale", "sliding_window", "logits_soft_cap", "sinks")
+        with integration.version_guard("vllm"):
+            integration.require(self, "scale", "sliding_window", "logits_soft_cap", "sinks")
             config = get_current_vllm_config()
             self._most_sequences = config.scheduler_config.max_num_seqs
             self._most_keys = config.model_config.max_model_len
-        hosting.announce("vllm", self.name, self.extends)
+        integration.announce("vllm", self.name, self.extends)
 
     def forward(
         self,
@@ -142,8 +142,8 @@ class PrefillImpl:
         }
 
     def _precision(self, layer: Any) -> str:
-        index = control.layer_index(layer.layer_name)
-        return control.layer_precision(hosting.PRECISION_OF[self.name], index)
+        index = precision_policy.layer_index(layer.layer_name)
+        return precision_policy.layer_precision(integration.PRECISION_OF[self.name], index)
 
     def _show_workspace(self, call: Forward) -> None:
         """vLLM sizes its cache by the peak memory of a pass that has no metadata."""

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from wavepair.plugins import control, hosting, prefill
+from wavepair.plugins import integration, precision_policy, prefill
 
-with hosting.seam("vllm"):
+with integration.version_guard("vllm"):
     from vllm.v1.attention.backends.mla.prefill.aiter_flash_attn import AiterFlashAttnPrefillBackend
 
 
@@ -16,13 +16,15 @@ class WavepairBackend(AiterFlashAttnPrefillBackend):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        precision = hosting.PRECISION_OF[self.name]
-        if precision == "fp8" and control.keep_16bit().layers:
-            raise ValueError(f"{control.VARIABLE}: vLLM does not tell MLA prefill its layer")
-        with hosting.seam("vllm"):
+        precision = integration.PRECISION_OF[self.name]
+        if precision == "fp8" and precision_policy.keep_16bit().layers:
+            raise ValueError(
+                f"{precision_policy.VARIABLE}: vLLM does not tell MLA prefill its layer"
+            )
+        with integration.version_guard("vllm"):
             kernel = self.flash_attn_varlen_func
         self.flash_attn_varlen_func = partial(prefill.in_place_of_aiter, kernel, precision)
-        hosting.announce("vllm", self.name, "ROCM_AITER_FA for MLA prefill")
+        integration.announce("vllm", self.name, "ROCM_AITER_FA for MLA prefill")
 
 
 class WavepairFp8Backend(WavepairBackend):

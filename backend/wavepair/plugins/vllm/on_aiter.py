@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills, changed
 
-with hosting.seam("vllm"):
+with integration.version_guard("vllm"):
     from vllm.v1.attention.backends.rocm_aiter_fa import (
         AiterFlashAttentionBackend,
         AiterFlashAttentionImpl,
@@ -13,11 +13,11 @@ with hosting.seam("vllm"):
         rocm_aiter_ops,
     )
 
-    hosting.require(AiterFlashAttentionImpl, "_split_kv_cache")
-    hosting.require(rocm_aiter_ops, "is_shuffle_kv_cache_enabled")
-    hosting.require(AiterFlashAttentionMetadata, *PrefillImpl.metadata_fields)
-    hosting.require(AiterFlashAttentionMetadata, "num_decodes", "num_extends", "num_prefills")
-    hosting.require(AiterFlashAttentionMetadata, "extend_metadata", "prefill_metadata")
+    integration.require(AiterFlashAttentionImpl, "_split_kv_cache")
+    integration.require(rocm_aiter_ops, "is_shuffle_kv_cache_enabled")
+    integration.require(AiterFlashAttentionMetadata, *PrefillImpl.metadata_fields)
+    integration.require(AiterFlashAttentionMetadata, "num_decodes", "num_extends", "num_prefills")
+    integration.require(AiterFlashAttentionMetadata, "extend_metadata", "prefill_metadata")
 
 
 class WavepairImpl(PrefillImpl, AiterFlashAttentionImpl):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from wavepair.plugins import hosting
+from wavepair.plugins import integration
 from wavepair.plugins.vllm.impl import Forward, PrefillImpl, Prefills, changed
 
-with hosting.seam("vllm"):
+with integration.version_guard("vllm"):
     from vllm.v1.attention.backend import AttentionCGSupport, AttentionType, max_decode_query_len
     from vllm.v1.attention.backends.triton_attn import (
         TritonAttentionBackend,
@@ -16,9 +16,9 @@ with hosting.seam("vllm"):
     )
     from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-    hosting.require(TritonAttentionMetadata, *PrefillImpl.metadata_fields)
-    hosting.require(TritonAttentionMetadata, "mm_prefix_range_tensor", "rswa_prefix_lens")
-    hosting.require(TritonAttentionMetadataBuilder, "_init_reorder_batch_threshold")
+    integration.require(TritonAttentionMetadata, *PrefillImpl.metadata_fields)
+    integration.require(TritonAttentionMetadata, "mm_prefix_range_tensor", "rswa_prefix_lens")
+    integration.require(TritonAttentionMetadataBuilder, "_init_reorder_batch_threshold")
 
 
 @dataclass(kw_only=True)

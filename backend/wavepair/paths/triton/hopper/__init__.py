@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair import config, settings
-from wavepair.call import Call, Operands, Result, empty_lse
+from wavepair.core import config, settings
+from wavepair.core.call import Call, Operands, Result, empty_lse
 from wavepair.paths.triton.hopper import kernel, layouts
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides
 from wavepair.paths.triton.numerics import TRITON_DTYPES

@@ -1,0 +1,1 @@
+"""The public functions, their validation, and the operators behind them."""

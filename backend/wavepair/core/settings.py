@@ -1,0 +1,80 @@
+"""The environment variables that steer wavepair. Each function reads its own afresh."""
+
+import os
+import re
+from collections.abc import Collection
+from functools import cache
+
+from wavepair.core import config, spelling
+
+_NAMES = (
+    "WAVEPAIR_FP8_MEAN_KEY",
+    "WAVEPAIR_FP8_ROTATE",
+    "WAVEPAIR_FP8_P",
+    "WAVEPAIR_KEEP_16BIT",  # read by the plugins
+    "WAVEPAIR_PATH",
+    "WAVEPAIR_SELF_CHECK",
+    "WAVEPAIR_SIMULATE",
+    "WAVEPAIR_TUNING",
+)
+_PATHS = config.table("routing")["order"]
+# Kubernetes gives these to every pod beside a service whose name starts with "wavepair".
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
+
+
+@cache
+def check() -> None:
+    """Raises for a misspelt name or value. Once it has passed, it costs nothing."""
+    for name in os.environ:
+        ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
+        if ours and name not in _NAMES:
+            raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
+    fp8_settings = lean_p, rotates_fp8, removes_mean_key
+    for read in (forced_path, simulated_arch, self_check_is_on, *fp8_settings):
+        read()
+
+
+def given() -> dict[str, str]:
+    return {name: os.environ[name] for name in _NAMES if os.environ.get(name)}
+
+
+def forced_path() -> str | None:
+    return _choice("WAVEPAIR_PATH", _PATHS)
+
+
+def simulated_arch() -> str | None:
+    return _choice("WAVEPAIR_SIMULATE", config.table("devices"))
+
+
+def self_check_is_on() -> bool:
+    return _choice("WAVEPAIR_SELF_CHECK", ("on", "off")) != "off"
+
+
+def tuning_file() -> str:
+    """A path, "off", or "" for the default place."""
+    text = os.environ.get("WAVEPAIR_TUNING", "").strip()
+    return "off" if text.lower() == "off" else os.path.expanduser(text)
+
+
+def lean_p() -> bool:
+    """Whether an FP8 kernel that can may form P without an exponential, at slightly more error."""
+    return _choice("WAVEPAIR_FP8_P", ("lean", "exact")) != "exact"
+
+
+def rotates_fp8() -> bool:
+    """Whether 16-bit Q and K are rotated before they are quantized."""
+    return _choice("WAVEPAIR_FP8_ROTATE", ("on", "off")) != "off"
+
+
+def removes_mean_key() -> bool:
+    """Whether the gfx950 kernel takes the mean from 16-bit keys, for one small launch more."""
+    return _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove")) == "remove"
+
+
+def _choice(variable: str, allowed: Collection[str]) -> str | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    value = text.strip().lower()
+    if value and value not in allowed:
+        raise ValueError(f"{variable}={text!r} is not one of: {', '.join(allowed)}")
+    return value or None

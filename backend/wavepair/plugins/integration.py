@@ -1,0 +1,107 @@
+"""What every plugin does inside its host framework, whatever that framework's interface."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from wavepair import UnsupportedCallError
+from wavepair.core import devices, settings, stats
+from wavepair.paths import aiter
+from wavepair.plugins import precision_policy
+
+PRECISION_OF = {"wavepair": "native", "wavepair_fp8": "fp8"}  # by the backend's name
+TESTED_VERSIONS = {"diffusers": ("0.37.0", "0.43.0"), "sglang": ("1.0.1",), "vllm": ("0.35.0",)}
+
+
+class IncompatibleFrameworkError(RuntimeError):
+    """Not an ImportError or ValueError, which frameworks take as a cue to pick another backend."""
+
+
+@contextmanager
+def version_guard(framework: str) -> Iterator[None]:
+    """Surrounds code that reaches into a framework's private names."""
+    try:
+        yield
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
+        raise IncompatibleFrameworkError(
+            f"wavepair cannot plug into {framework} {_version(framework)}: {error!r}. "
+            f"It is tested with {framework} {' and '.join(TESTED_VERSIONS[framework])}."
+        ) from error
+
+
+@contextmanager
+def registration(framework: str) -> Iterator[None]:
+    """Surrounds an entry point. That runs in every launch, so it must never break one."""
+    try:
+        with version_guard(framework):
+            yield
+    except Exception as error:
+        if any(word.lower().rpartition("=")[2] in PRECISION_OF for word in sys.argv):
+            stats.logger.error("%s", error)
+        else:
+            stats.logger.debug("%s", error)
+
+
+def require(owner: Any, *names: str) -> None:
+    """Fails at start-up (in `version_guard`) for a name that a request would miss."""
+    for name in names:
+        if name not in getattr(owner, "__dataclass_fields__", ()):
+            getattr(owner, name)
+
+
+def add_member(names: Any, name: str) -> Any:
+    """Extends a framework's closed enum of backends, unless an earlier call did."""
+    key = name.upper()
+    if key not in names.__members__:
+        member = str.__new__(names, name) if issubclass(names, str) else object.__new__(names)
+        member._name_, member._value_ = key, name
+        setattr(names, key, member)
+        names._member_map_[key] = names._value2member_map_[name] = member
+        names._member_names_.append(key)
+    return names[key]
+
+
+@cache
+def has_aiter() -> bool:
+    """Whether to extend the framework's AITER backend. Touches no GPU, so a launcher may ask."""
+    return bool(torch.version.hip or settings.simulated_arch()) and aiter.why_absent() is None
+
+
+def announce(framework: str, name: str, extends: str | None = None) -> None:
+    """Called as a worker builds its backend, which is also when a misspelt setting should fail."""
+    settings.check()
+    precision_policy.keep_16bit()
+    gpu = torch.cuda.is_available() and not settings.simulated_arch()
+    chip = devices.chip_of(torch.device(torch.cuda.current_device() if gpu else "cpu"))
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    facts = [
+        f"is {name} {_version('wavepair')} in {framework} {_version(framework)}",
+        f"on {'simulated ' if chip.simulated else ''}{chip.arch}",
+    ]
+    if extends:
+        facts.append(f"extending {extends}")
+    if path := settings.forced_path():
+        facts.append(f"WAVEPAIR_PATH={path}")
+    stats.announce(f"rank {rank}", ", ".join(facts))
+
+
+def leave_to_framework(reason: str) -> None:
+    """Records that the framework's own kernel serves a call, unless WAVEPAIR_PATH forbids that."""
+    if torch.compiler.is_compiling():
+        return
+    if (path := settings.forced_path()) not in (None, "aiter"):
+        raise UnsupportedCallError(f"WAVEPAIR_PATH={path}: {reason}")
+    stats.warn_once(f"leaving a call to the framework: {reason}")
+    stats.count("framework")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(unknown version)"

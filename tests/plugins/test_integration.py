@@ -1,0 +1,91 @@
+"""What the plugins share: settings, the worker's log lines, and errors when a seam has moved."""
+
+import logging
+import re
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+from wavepair.plugins import integration, precision_policy
+
+GROUPS = "sglang.multimodal_gen.plugins", "sglang.srt.plugins", "vllm.general_plugins"
+WORKERS = """
+import multiprocessing, sys, torch, wavepair
+from wavepair.plugins import integration
+
+def work(calls):
+    for _ in range(2):
+        integration.announce("vllm", "wavepair")
+    for _ in range(calls):
+        wavepair.flash_attn_func(*torch.ones(3, 1, 1, 1, 8))
+
+if __name__ == "__main__":
+    wavepair.flash_attn_func(*torch.ones(3, 1, 1, 1, 8))
+    for method, calls in (("spawn", 3), ("fork", 101)):
+        worker = multiprocessing.get_context(method).Process(target=work, args=(calls,))
+        worker.start()
+        worker.join()
+"""
+
+
+@pytest.mark.slow
+def test_each_worker_announces_itself_once_and_counts_its_own_calls(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    command = [sys.executable, tmp_path / "workers.py"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert re.findall(r"wavepair: rank 0 (is wavepair|calls.*)", log) == [
+        "is wavepair",
+        "calls: torch=3",
+        "is wavepair",
+        "calls so far: torch=100",
+        "calls: torch=101",
+    ]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("flag", ["triton", "wavepair", "--attention-backend=WAVEPAIR_FP8"])
+def test_a_moved_seam_breaks_no_launch_and_is_explained_to_ours(monkeypatch, caplog, group, flag):
+    """Here every seam has moved, since the framework is not installed."""
+    framework = group.partition(".")[0]
+    monkeypatch.setitem(sys.modules, framework, None)
+    monkeypatch.setattr(sys, "argv", [framework, "serve", flag])
+    [entry_point] = metadata.entry_points(group=group, name="wavepair")
+    with caplog.at_level(logging.INFO):
+        entry_point.load()()
+    if flag == "triton":
+        assert not caplog.text
+    else:
+        assert f"tested with {framework} {integration.TESTED_VERSIONS[framework][0]}" in caplog.text
+
+
+def test_the_setting_is_read_however_it_is_spaced(monkeypatch):
+    monkeypatch.setenv(
+        precision_policy.VARIABLE, " Layer=0-2, layer = 39,first_steps=2,last_steps=1,cross,"
+    )
+    keep = precision_policy.keep_16bit()
+    assert [index for index in range(50) if keep.covers_layer(index)] == [0, 1, 2, 39]
+    assert [n for n in range(6) if keep.covers_step(precision_policy.Step(n, 6))] == [0, 1, 5]
+    assert keep.covers_layer(7, cross=True)
+    assert keep.covers_step(None)
+
+
+def test_a_layer_without_a_number_is_kept_if_it_might_be_listed(monkeypatch):
+    monkeypatch.setenv(precision_policy.VARIABLE, "cross")
+    assert precision_policy.layer_precision("fp8", None) == "fp8"
+    monkeypatch.setenv(precision_policy.VARIABLE, "layer=0")
+    assert precision_policy.layer_precision("fp8", None) == "native"
+
+
+@pytest.mark.parametrize("item", ["layers=1", "layer=3-1", "first_steps=-1", "7", "cross=1"])
+def test_a_misspelt_setting_stops_the_launch(monkeypatch, item):
+    monkeypatch.setenv(precision_policy.VARIABLE, f"cross,{item}")
+    with pytest.raises(ValueError, match=f"WAVEPAIR_KEEP_16BIT has '{item}'"):
+        integration.announce("sglang", "wavepair_fp8")
+
+
+def test_a_misspelt_variable_stops_the_launch(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BITS", "cross")
+    with pytest.raises(ValueError, match="WAVEPAIR_KEEP_16BITS"):
+        integration.announce("sglang", "wavepair_fp8")
