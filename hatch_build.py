@@ -10,4 +10,5 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class CompileKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         subprocess.run([sys.executable, "-m", "toolchain"], cwd=self.root, check=True)
-        build_data["artifacts"].append("/backend/wavepair/code_objects/*.hsaco")
+        for kind in ("hsaco", "json"):
+            build_data["artifacts"].append(f"/backend/wavepair/code_objects/*.{kind}")

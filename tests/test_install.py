@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,8 +10,6 @@ import venv
 from pathlib import Path
 
 import pytest
-
-from toolchain import build
 
 ROOT = Path(__file__).parents[1]
 
@@ -98,34 +95,3 @@ def test_installed_outside_the_checkout_it_runs_and_has_changed_nothing_else(sou
         assert job["calls"] == {path: 1} and job["error"] < 4e-3
         assert Path(job["file"]).is_relative_to(site) and job["peers"] == []
     assert "wan-14b" in run(python.with_name("wavepair"), "bench", "--help", cwd=tmp_path)
-
-
-def test_editing_a_header_rebuilds_the_code_object(tmp_path):
-    kernels, output = tmp_path / "kernels", tmp_path / "built"
-    header, source = kernels / "common/value.h", kernels / "gfx942/store.hip"
-    for path in (header, source):
-        path.parent.mkdir(parents=True)
-    source.write_text(
-        '#include "common/value.h"\n'
-        'extern "C" __attribute__((global)) void store(int* to) { *to = kValue; }\n'
-    )
-    images = set()
-    for value in (1, 2):
-        header.write_text(f"constexpr int kValue = {value};\n")
-        (built,) = build.build(kernels, output)
-        images.add(built.read_bytes())
-        assert build.build(kernels, output) == []
-    assert len(images) == 2
-
-
-def test_the_build_watches_every_header_that_a_kernel_includes(tmp_path):
-    kernels = shutil.copytree(build.KERNELS, tmp_path / "kernels")
-    for source in kernels.glob("gfx*/*.hip"):
-        files = [source]
-        for file in files:  # grows as it is read
-            included = re.findall(r'#include "(.+)"', file.read_text())
-            files += [kernels / name for name in included if kernels / name not in files]
-            before = build._digest(kernels, source)
-            file.write_text(file.read_text() + "\n")
-            assert build._digest(kernels, source) != before, f"{source.name} misses {file.name}"
-        assert len(files) > 1

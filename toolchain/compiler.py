@@ -33,6 +33,21 @@ def compile_hip(source: Path, arch: str, flags: Sequence[str] = KERNEL_FLAGS) ->
     return _run("clang", *_HIP_FLAGS, f"--offload-arch={arch}", *flags, "-S", source, "-o", "-")
 
 
+def declarations(folder: Path, source: Path, arch: str) -> tuple[str, list[str]]:
+    """The LLVM IR from which a manifest is read, and every file that the source includes.
+
+    `folder` is the include path. The source and those files are relative to it.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        depfile = Path(scratch, "depfile")
+        # The driver ignores -MD when it compiles only for the device.
+        depend = "-Xclang", "-dependency-file", "-Xclang", depfile, "-Xclang", "-MT", "-Xclang", "x"
+        flags = *_HIP_FLAGS, f"--offload-arch={arch}", "-I.", "-DWAVEPAIR_MANIFEST", *depend
+        debug = "-O0", "-g", "-fno-eliminate-unused-debug-types"
+        ir = _run("clang", *flags, *debug, "-emit-llvm", "-S", source, "-o", "-", cwd=folder)
+        return ir, [name for name in depfile.read_text().split()[1:] if name != "\\"]
+
+
 def assemble(assembly: str, arch: str) -> bytes:
     """A linked code object that runs with XNACK and SRAM ECC on or off."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -44,9 +59,9 @@ def assemble(assembly: str, arch: str) -> bytes:
         return linked.read_bytes()
 
 
-def _run(*command: str | Path) -> str:
+def _run(*command: str | Path, cwd: Path | None = None) -> str:
     done = subprocess.run(
-        [sys.executable, "-m", "ziglang", *command], capture_output=True, text=True
+        [sys.executable, "-m", "ziglang", *command], capture_output=True, text=True, cwd=cwd
     )
     if done.returncode != 0:
         raise CompileError(f"{command[0]} failed:\n{done.stderr}")

@@ -7,7 +7,7 @@ struct Work {
   int sequence, head, kv_head, first_query, queries, is_split, first_block, end_block, blocks_seen;
 };
 
-KERNEL(kStrips) list_jobs(Work* work, const Arguments* args) {
+KERNEL(kStrips) list_jobs(Work* work, const Params* args) {
   const Job job = job_of(args->schedule, workgroup_id());
   const Tile tile = locate_tile<STRIP_ROWS>(*args, job.tile);
   const Strip last_queries = strip_of<STRIP_ROWS>(*args, tile, 0);

@@ -16,8 +16,7 @@ from wavepair.core.devices import Chip
 from wavepair.core.memory import span_bytes
 from wavepair.dispatch import routing
 from wavepair.paths.hip import catalog, cost, plan, simulated
-from wavepair.paths.hip.arguments import Arguments
-from wavepair.paths.hip.fp8_arguments import Fp8Arguments
+from wavepair.paths.hip.arguments import Params
 
 name = "wavepair"
 
@@ -90,11 +89,11 @@ def _step(problem: Problem, launch: plan.Launch) -> Step:
     shared = kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch
     if "attention" not in launch.kernel:
         return Step(*shared)
-    packed = Arguments.from_buffer_copy(launch.arguments)
+    packed = Params.from_buffer_copy(launch.arguments)
     streamed = [x for x in buffers if x.address in (packed.k.base, packed.v.base)]
     if not problem.fp8:
         return Step(*shared, _jobs(problem, launch, launch.workgroups), streamed)
-    count = Fp8Arguments.from_buffer_copy(launch.arguments).jobs
+    count = packed.jobs
     queues = _queues(count, launch.workgroups, packed.schedule.xcds.value)
     return Step(*shared, _jobs(problem, launch, count), streamed, queues)
 

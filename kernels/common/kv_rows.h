@@ -31,7 +31,7 @@ struct KeyWalk {
 
 class ContiguousRows {
  public:
-  DEVICE ContiguousRows(const Arguments&, const Tensor& tensor, const Tile& tile,
+  DEVICE ContiguousRows(const Params&, const Tensor& tensor, const Tile& tile,
                         const PiecePattern& pattern, const KeyWalk& walk)
       : address_(tensor.address(tile.batch, tile.kv_head, tile.first_key_row + walk.first)),
         rows_left_(walk.end - walk.first),
@@ -60,7 +60,7 @@ class ContiguousRows {
 // Lane i of each run of four finds the row of piece i, and shares it with the other three.
 class PagedRows {
  public:
-  DEVICE PagedRows(const Arguments& args, const Tensor& tensor, const Tile& tile,
+  DEVICE PagedRows(const Params& args, const Tensor& tensor, const Tile& tile,
                    const PiecePattern& pattern, const KeyWalk& walk)
       : pool_(args, tensor),
         sequence_(args, tensor, tile, walk.end),

@@ -1,6 +1,7 @@
 // Joins the parts of split tiles, in fp32 and in a fixed order.
 #pragma once
 
+#include "common/manifest.h"
 #include "common/results.h"
 
 namespace wavepair {
@@ -9,9 +10,22 @@ constexpr int kMergeThreads = 256;
 constexpr int kMergeThreadsPerRow = kValueChannels / 8;
 constexpr int kMergeRows = kMergeThreads / kMergeThreadsPerRow;
 
+template <int kRows>
+constexpr KernelInfo merge_info(Format output, Rounding rounding) {
+  return {.role = Role::kCombine,
+          .threads = kMergeThreads,
+          .dtypes = set_of(output),
+          .rounding = rounding,
+          .head_dim_v = kValueChannels,
+          .wave_rows = kRows,
+          .waves = kStrips,
+          .partial_row_bytes = sizeof(Partial<kRows>) / kRows,
+          .workgroup_rows = kMergeRows};
+}
+
 // Each strip of a split tile has kRows / kMergeRows workgroups. `pack` rounds eight channels.
 template <int kRows, class Pack>
-DEVICE void merge(const Arguments& args, Pack pack) {
+DEVICE void merge(const Params& args, Pack pack) {
   static_assert(kRows % kMergeRows == 0);
   const Schedule& schedule = args.schedule;
   const u32 number = workgroup_id() / (kRows / kMergeRows);
@@ -26,7 +40,7 @@ DEVICE void merge(const Arguments& args, Pack pack) {
   RowTotals all{kLowestFloat, 0, 0};
   f32x4 values[2] = {};
 #pragma unroll 4
-  for (u32 part = 0; part < schedule.parts.value; ++part) {
+  for (u32 part = 0; part < schedule.kv_splits.value; ++part) {
     const auto partial = Partial<kRows>::at(args, slot_of(schedule, split_tile, part), index);
     const auto one = bits_as<RowTotals>(f32x4(partial->totals[row]));
     const float reference = fmax(all.reference, one.reference);

@@ -10,7 +10,7 @@ __attribute__((constant)) const u32x4 kZeroRow[24] = {};
 
 // One head's first `keys` keys, of one sequence.
 struct PagedSequence {
-  DEVICE PagedSequence(const Arguments& args, const Tensor& tensor, const Tile& tile, int keys)
+  DEVICE PagedSequence(const Params& args, const Tensor& tensor, const Tile& tile, int keys)
       : table(args.paging.table + tile.sequence * args.paging.table_stride),
         head(tensor.address(0, tile.kv_head, 0)),
         table_bytes(4 * args.paging.page_size.divide(keys + args.paging.page_size.value - 1)),
@@ -27,7 +27,7 @@ struct PagedSequence {
 // The host keeps a page's size and row stride below 2^24, and its bytes and stride below 2^32.
 class PagePool {
  public:
-  DEVICE PagePool(const Arguments& args, const Tensor& tensor)
+  DEVICE PagePool(const Params& args, const Tensor& tensor)
       : page_size_(args.paging.page_size),
         last_page_(args.paging.pages - 1),
         page_stride_(tensor.batch_stride),
@@ -51,7 +51,7 @@ class PagePool {
   }
 
  private:
-  Divisor page_size_;
+  FastDivmod page_size_;
   u32 last_page_;
   u32 page_stride_;
   u32 row_stride_;

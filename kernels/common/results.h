@@ -22,7 +22,7 @@ struct alignas(16) RowTotals {
   }
 };
 
-DEVICE void store_lse(const Arguments& args, const Strip& strip, int row, const RowTotals& totals) {
+DEVICE void store_lse(const Params& args, const Strip& strip, int row, const RowTotals& totals) {
   if (row >= strip.queries) return;
   const u64 head = strip.batch * args.kv_heads.value * args.heads_per_kv_head.value + strip.head;
   ((Global<float>*)args.lse)[head * args.q.rows + strip.first_row + row] =
@@ -35,7 +35,7 @@ struct Partial {
   f32x4 weighted_values[kRows][kValueChannels / 4];  // not yet divided by the sum
   f32x4 totals[kRows];                               // RowTotals
 
-  DEVICE static Global<Partial>* at(const Arguments& args, u32 slot, u32 strip) {
+  DEVICE static Global<Partial>* at(const Params& args, u32 slot, u32 strip) {
     return (Global<Partial>*)args.partials + (slot * kStrips + strip);
   }
 };

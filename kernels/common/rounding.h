@@ -1,11 +1,9 @@
 // fp32 to bf16 under AITER's three rules. gfx942 has no instruction for it.
 #pragma once
 
-#include "common/hardware.h"
+#include "common/manifest.h"
 
 namespace wavepair {
-
-enum class Rounding { kNearestEven, kNearestAway, kTowardZero };
 
 // The bf16 is the high half of the result. Rounding up could carry a NaN into the sign bit, so the
 // two nearest rules make every NaN 0x7fff, as AITER does.

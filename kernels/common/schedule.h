@@ -12,12 +12,12 @@
 // tiles may be split along their keys: those of a partly filled last round, or the longest.
 #pragma once
 
-#include "common/arguments.h"
+#include "common/params.h"
 
 namespace wavepair {
 
 // Renumbers 0..count-1 so that the numbers that are dealt to one XCD become consecutive.
-DEVICE u32 gather_by_xcd(u32 dealt, u32 count, const Divisor& xcds) {
+DEVICE u32 gather_by_xcd(u32 dealt, u32 count, const FastDivmod& xcds) {
   const u32 xcd = xcds.remainder(dealt);
   return xcd * xcds.divide(count) + min(xcd, xcds.remainder(count)) + xcds.divide(dealt);
 }
@@ -34,8 +34,8 @@ DEVICE u32 slot_of(const Schedule& schedule, u32 split_tile, u32 part) {
 }
 
 DEVICE Job job_of(const Schedule& schedule, u32 workgroup) {
-  const Divisor& split = schedule.split_tiles;
-  const u32 first = schedule.first_split_tile, slots = split.value * schedule.parts.value;
+  const FastDivmod& split = schedule.split_tiles;
+  const u32 first = schedule.first_split_tile, slots = split.value * schedule.kv_splits.value;
   const auto in_order = [&](u32 dealt, u32 count) {
     return schedule.equal_tiles ? gather_by_xcd(dealt, count, schedule.xcds) : dealt;
   };
@@ -51,9 +51,9 @@ struct TilePlace {
   u32 index;  // among that head's tiles; see tile.h
 };
 
-DEVICE TilePlace place_of(const Arguments& args, u32 tile) {
+DEVICE TilePlace place_of(const Params& args, u32 tile) {
   const Schedule& schedule = args.schedule;
-  const Divisor& heads = schedule.section_heads;
+  const FastDivmod& heads = schedule.section_heads;
   const u32 in_section = schedule.section_tiles.remainder(tile);
   const u32 head = schedule.section_tiles.divide(tile) * heads.value +
                    gather_by_xcd(heads.remainder(in_section), heads.value, schedule.xcds);
@@ -68,7 +68,7 @@ struct BlockRange {
 
 DEVICE BlockRange blocks_of(const Schedule& schedule, const Job& job, int blocks) {
   const int share =
-      job.is_split ? schedule.parts.divide(blocks + schedule.parts.value - 1) : blocks;
+      job.is_split ? schedule.kv_splits.divide(blocks + schedule.kv_splits.value - 1) : blocks;
   const int first = job.part * share;
   return {first, max(first + 1, min(first + share, blocks))};
 }

@@ -55,7 +55,7 @@ struct RowRange {
 };
 
 // Lengths come from device memory and are not trusted: they are clamped to the tensors.
-DEVICE RowRange key_rows(const Arguments& args, u32 sequence) {
+DEVICE RowRange key_rows(const Params& args, u32 sequence) {
   if (!args.cu_seqlens_k) return {0, args.k.rows};
   const auto starts = (Constant<u32>*)args.cu_seqlens_k;
   const u32 first = args.paging.table ? 0 : min(starts[sequence], args.k.rows);
@@ -63,7 +63,7 @@ DEVICE RowRange key_rows(const Arguments& args, u32 sequence) {
 }
 
 template <int kRows>
-DEVICE Tile locate_tile(const Arguments& args, u32 number) {
+DEVICE Tile locate_tile(const Params& args, u32 number) {
   const TilePlace place = place_of(args, number);
   u32 sequence = place.batch, index = place.index;
   u32 q_begin = 0, q_end = args.q.rows;
@@ -95,8 +95,8 @@ DEVICE Tile locate_tile(const Arguments& args, u32 number) {
 
 // The host keeps a grid below 2^32 threads, so the rows that are counted back here stay below 2^32.
 template <int kRows>
-DEVICE Strip strip_of(const Arguments& args, const Tile& tile, u32 index) {
-  const Divisor& group = args.heads_per_kv_head;
+DEVICE Strip strip_of(const Params& args, const Tile& tile, u32 index) {
+  const FastDivmod& group = args.heads_per_kv_head;
   const u32 number = tile.first_strip + index;
   const u32 end_query = tile.queries - min<u32>(group.divide(number) * kRows, tile.queries);
   const u32 queries = min<u32>(end_query, kRows);

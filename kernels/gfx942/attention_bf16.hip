@@ -18,7 +18,7 @@
 
 namespace wavepair {
 
-DEVICE void load_queries(const Arguments& args, const Strip& strip, const Lane& lane, Queries& q) {
+DEVICE void load_queries(const Params& args, const Strip& strip, const Lane& lane, Queries& q) {
   const Window rows = StripRows(args.q, strip).window();
   UNROLL for (int i = 0; i < kLaneChunks; ++i) {
     UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
@@ -44,7 +44,7 @@ DEVICE void hide_unseen_keys(const Mask& mask, int block, Scores& s) {
 }
 
 template <Rounding kRounding, class Rows>
-DEVICE void attend(const Arguments& args) {
+DEVICE void attend(const Params& args) {
   const Job job = job_of(args.schedule, workgroup_id());
   const Tile tile = locate_tile<kStripRows>(args, job.tile);
   const Strip last_queries = strip_of<kStripRows>(args, tile, 0);
@@ -115,11 +115,32 @@ DEVICE void attend(const Arguments& args) {
   }
 }
 
-#define KERNELS_FOR(name, rounding)                                                              \
-  KERNEL(kThreads) attention_##name(Arguments args) { attend<rounding, ContiguousRows>(args); }  \
-  KERNEL(kThreads) paged_attention_##name(Arguments args) { attend<rounding, PagedRows>(args); } \
-  KERNEL(kMergeThreads) merge_##name(Arguments args) {                                           \
-    merge<kStripRows>(args, pack_bf16<rounding>);                                                \
+constexpr KernelInfo attention_info(Rounding rounding, bool paged) {
+  return {.role = Role::kAttention,
+          .threads = kThreads,
+          .dtypes = set_of(Format::kBf16),
+          .qk = Format::kBf16,
+          .pv = Format::kBf16,
+          .rounding = rounding,
+          .head_dim = kHeadDim,
+          .head_dim_v = kValueChannels,
+          .paged = paged,
+          .features = set_of(Feature::kCausal, Feature::kGqa, Feature::kVarlen),
+          .wave_rows = kStripRows,
+          .waves = kWaves,
+          .block_keys = kBlockKeys,
+          .partial_row_bytes = sizeof(Partial<kStripRows>) / kStripRows};
+}
+
+#define KERNELS_FOR(name, rounding)                                              \
+  EXPORT_KERNEL(attention_##name, attention_info(rounding, false)) {             \
+    attend<rounding, ContiguousRows>(params);                                    \
+  }                                                                              \
+  EXPORT_KERNEL(paged_attention_##name, attention_info(rounding, true)) {        \
+    attend<rounding, PagedRows>(params);                                         \
+  }                                                                              \
+  EXPORT_KERNEL(merge_##name, merge_info<kStripRows>(Format::kBf16, rounding)) { \
+    merge<kStripRows>(params, pack_bf16<rounding>);                              \
   }
 
 KERNELS_FOR(rtne, Rounding::kNearestEven)

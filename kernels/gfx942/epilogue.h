@@ -7,7 +7,7 @@
 namespace wavepair {
 
 template <Rounding kRounding>
-DEVICE void store_finished(const Arguments& args, const Strip& strip, const Lane& lane,
+DEVICE void store_finished(const Params& args, const Strip& strip, const Lane& lane,
                            const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
   const Window out = StripRows(args.out, strip).window();
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
@@ -25,7 +25,7 @@ DEVICE void store_finished(const Arguments& args, const Strip& strip, const Lane
   }
 }
 
-DEVICE void store_partial(const Arguments& args, u32 slot, u32 wave, const Lane& lane,
+DEVICE void store_partial(const Params& args, u32 slot, u32 wave, const Lane& lane,
                           const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
   const auto partial = Partial<kStripRows>::at(args, slot, wave);
   UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {

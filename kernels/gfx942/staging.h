@@ -61,7 +61,7 @@ DEVICE FragmentCursor value_fragments(const Lane& lane) {
 template <class Rows>
 class Stager {
  public:
-  DEVICE Stager(const Arguments& args, const Tile& tile, const BlockRange& blocks, u32 wave,
+  DEVICE Stager(const Params& args, const Tile& tile, const BlockRange& blocks, u32 wave,
                 const Lane& lane)
       : stages_values_(wave >= kGroupWaves),
         rows_(args, stages_values_ ? Tensor(args.v) : Tensor(args.k), tile,

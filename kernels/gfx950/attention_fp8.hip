@@ -28,7 +28,7 @@ class Wave {
   using Job = InLanes<JobPlan>;
   static_assert(Rings<kDim>::kBytes + Queue<JobPlan>::kLdsBytes <= 160 * 1024);
 
-  DEVICE Wave(const Fp8Arguments& args, u32 wave, Job& first)
+  DEVICE Wave(const Params& args, u32 wave, Job& first)
       : trails_(wave >= kGroupWaves),
         rotates_(kFromPass && args.rotates),
         has_means_(kFromPass && args.means.base),
@@ -74,7 +74,7 @@ class Wave {
   // Batches of the next job's queries that there are registers for while the loop runs.
   static constexpr int kMostEarly = 2;
 
-  DEVICE static const Fp8Arguments& args() { return reread_argument<Fp8Arguments>(); }
+  DEVICE static const Params& args() { return reread_argument<Params>(); }
 
   // Softmax leaves the vector port few free cycles, so all else issues under matrix instructions.
   DEVICE void attend(const Sweep& sweep, const BlockScales& block_scales, const Queries<kDim>& q,
@@ -162,7 +162,7 @@ class Wave {
 template <int kDim, class Codes, class Source>
 DEVICE void attend() {
   using ThisWave = Wave<kDim, Codes, Source>;
-  const Fp8Arguments& args = reread_argument<Fp8Arguments>();
+  const Params& args = reread_argument<Params>();
   warm_scalar_cache(args);
   Queue<typename ThisWave::JobPlan> queue(args, wave_id());
   if (queue.empty()) return;
@@ -178,9 +178,46 @@ DEVICE void attend() {
   await_memory<0>();  // the stream's last copies must not outlive the workgroup's LDS
 }
 
-#define ATTENTION_FOR(name, dim, Codes)                                                       \
-  KERNEL(kThreads) attention_##name(Fp8Arguments) { attend<dim, Codes, ContiguousSource>(); } \
-  KERNEL(kThreads) paged_attention_##name(Fp8Arguments) { attend<dim, Codes, PagedSource>(); }
+template <int kDim, class Codes, class Source>
+constexpr KernelInfo kAttentionInfo = {
+    .role = Role::kAttention,
+    .threads = kThreads,
+    .dtypes = set_of(Format::kBf16, Format::kFp16, Format::kFp8),
+    .qk = Format::kFp8,
+    .pv = Format::kFp8,
+    .p_form = __is_same(Codes, LeanCodes) ? PForm::kLean : PForm::kExact,
+    .head_dim = kDim,
+    .head_dim_v = kValueChannels,
+    .paged = __is_same(Source, PagedSource),
+    .features = set_of(Feature::kCausal, Feature::kGqa, Feature::kVarlen),
+    .wave_rows = kStripRows,
+    .waves = kWaves,
+    .block_keys = kBlockKeys,
+    .max_jobs = Queue<Plan<typename Source::Cursor>>::kMostRounds,
+    .partial_row_bytes = sizeof(Partial<kStripRows>) / kStripRows};
+
+template <int kDim, class Half>
+constexpr KernelInfo kQuantizeInfo = {.role = Role::kQuantize,
+                                      .threads = kQuantizeThreads,
+                                      .dtypes = set_of(kFormatOf<Half>),
+                                      .qk = Format::kFp8,
+                                      .pv = Format::kFp8,
+                                      .head_dim = kDim,
+                                      .head_dim_v = kValueChannels,
+                                      .block_keys = kBlockKeys};
+
+template <class Half>
+constexpr KernelInfo kMeanKeyInfo = {.role = Role::kMeanKey,
+                                     .threads = kLanes,
+                                     .dtypes = set_of(kFormatOf<Half>),
+                                     .workgroup_channels = kSlab};
+
+#define ATTENTION(name, ...) \
+  EXPORT_KERNEL(name, kAttentionInfo<__VA_ARGS__>) { attend<__VA_ARGS__>(); }
+
+#define ATTENTION_FOR(name, dim, Codes)                     \
+  ATTENTION(attention_##name, dim, Codes, ContiguousSource) \
+  ATTENTION(paged_attention_##name, dim, Codes, PagedSource)
 
 ATTENTION_FOR(128_lean, 128, LeanCodes)
 ATTENTION_FOR(128_exact, 128, ExactCodes)
@@ -188,11 +225,11 @@ ATTENTION_FOR(192_lean, 192, LeanCodes)
 ATTENTION_FOR(192_exact, 192, ExactCodes)
 
 #define PASSES_FOR(name, Half)                                                                   \
-  KERNEL(kQuantizeThreads) quantize_128_##name(Fp8Arguments args) { quantize<128, Half>(args); } \
-  KERNEL(kQuantizeThreads) quantize_192_##name(Fp8Arguments args) { quantize<192, Half>(args); } \
-  KERNEL(kLanes) average_keys_##name(Fp8Arguments args) { average_keys<Half>(args); }            \
-  KERNEL(kMergeThreads) merge_##name(Fp8Arguments args) {                                        \
-    merge<kStripRows>(args, pack_channels<Half>);                                                \
+  EXPORT_KERNEL(quantize_128_##name, kQuantizeInfo<128, Half>) { quantize<128, Half>(params); }  \
+  EXPORT_KERNEL(quantize_192_##name, kQuantizeInfo<192, Half>) { quantize<192, Half>(params); }  \
+  EXPORT_KERNEL(average_keys_##name, kMeanKeyInfo<Half>) { average_keys<Half>(params); }         \
+  EXPORT_KERNEL(merge_##name, merge_info<kStripRows>(kFormatOf<Half>, Rounding::kNearestEven)) { \
+    merge<kStripRows>(params, pack_channels<Half>);                                              \
   }
 
 PASSES_FOR(bf16, __bf16)

@@ -9,7 +9,7 @@ namespace wavepair {
 
 // The caller's descales. That of the scores must be positive, since masks are -inf.
 struct Descales {
-  DEVICE Descales(const Fp8Arguments& args, const Tile& tile, const Strip& strip) {
+  DEVICE Descales(const Params& args, const Tile& tile, const Strip& strip) {
     const float q = args.q_descale.of(tile.sequence, strip.head);
     const float k = args.k_descale.of(tile.sequence, tile.kv_head);
     values = args.v_descale.of(tile.sequence, tile.kv_head);
@@ -29,7 +29,7 @@ struct CopyShare {
   DEVICE explicit CopyShare(u32 wave)
       : of_values(wave >= kGroupWaves), first_key(wave % kGroupWaves * kSlab) {}
 
-  DEVICE Tensor tensor(const Arguments& args) const {
+  DEVICE Tensor tensor(const Params& args) const {
     return of_values ? Tensor(args.v) : Tensor(args.k);
   }
 
@@ -40,7 +40,7 @@ struct CopyShare {
 // `Cursor` says where keys lie; see stream.h.
 template <class Cursor>
 struct Plan {
-  DEVICE static Plan of(const Fp8Arguments& args, const Job& job, u32 wave) {
+  DEVICE static Plan of(const Params& args, const Job& job, u32 wave) {
     const Tile tile = locate_tile<kStripRows>(args, job.tile);
     const Strip last_queries = strip_of<kStripRows>(args, tile, 0);
     const Strip strip = strip_of<kStripRows>(args, tile, wave);

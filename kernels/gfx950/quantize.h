@@ -15,7 +15,7 @@ constexpr int kQuantizeThreads = kKeySlabs * kLanes;
 constexpr int kMeanSamples = 256;
 
 // The keys of a sequence and head, as a tile with no queries.
-DEVICE Tile keys_of(const Fp8Arguments& args, u32 sequence, u32 kv_head) {
+DEVICE Tile keys_of(const Params& args, u32 sequence, u32 kv_head) {
   const RowRange rows = key_rows(args, sequence);
   Tile tile = {};
   tile.sequence = sequence;
@@ -27,13 +27,13 @@ DEVICE Tile keys_of(const Fp8Arguments& args, u32 sequence, u32 kv_head) {
 
 // A gathered sequence has room for the caller's max_seqlen_k keys. One with more must not pass for
 // a result, so its values become NaN.
-DEVICE bool is_cut_short(const Arguments& args, const Tile& tile) {
+DEVICE bool is_cut_short(const Params& args, const Tile& tile) {
   const auto starts = (Constant<u32>*)args.cu_seqlens_k;
   return args.paging.table && starts[tile.sequence + 1] - starts[tile.sequence] > u32(tile.keys);
 }
 
 // Zeros past the end.
-DEVICE u64 row_address(const Arguments& args, const Tensor& tensor, const Tile& tile, int key) {
+DEVICE u64 row_address(const Params& args, const Tensor& tensor, const Tile& tile, int key) {
   if (args.paging.table) {
     const PagePool pool(args, tensor);
     const PagedSequence sequence(args, tensor, tile, tile.keys);
@@ -77,7 +77,7 @@ DEVICE u32 store_block(const Tensor& target, int tensor, const Tile& tile, int f
 
 // Workgroups go head by head, then block by block, in the numbering of `args.scales`.
 template <int kDim, class Half>
-DEVICE void quantize(const Fp8Arguments& args) {
+DEVICE void quantize(const Params& args) {
   const u32 number = args.kv_heads.divide(workgroup_id());
   u32 sequence = number / args.scales.rows, block = number % args.scales.rows;
   if (args.cu_seqlens_k && !args.paging.table) {
@@ -121,7 +121,7 @@ DEVICE void quantize(const Fp8Arguments& args) {
 
 // A workgroup of one wave for each sequence, head and slab of channels.
 template <class Half>
-DEVICE void average_keys(const Fp8Arguments& args) {
+DEVICE void average_keys(const Params& args) {
   const u32 slabs = args.k8.row_stride / kSlab, head = workgroup_id() / slabs;
   const Tile tile = keys_of(args, args.kv_heads.divide(head), args.kv_heads.remainder(head));
   const Lane lane;

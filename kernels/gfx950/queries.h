@@ -13,8 +13,7 @@ class QueryLoader {
   static constexpr int kBatches = kDim / 16 / kBatchLoads;
 
   // An FP8 lane has runs of 16 bytes where a 16-bit one has runs of 32.
-  DEVICE QueryLoader(const Fp8Arguments& args, const Lane& lane)
-      : is_fp8_(args.format == Format::kFp8) {
+  DEVICE QueryLoader(const Params& args, const Lane& lane) : is_fp8_(args.format == Format::kFp8) {
     const u32 run = is_fp8_ ? 16 : 32;
     offsets_[0] = lane.row * args.q.row_stride + run * lane.half;
     offsets_[1] = offsets_[0] + (48 - run);

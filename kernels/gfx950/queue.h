@@ -7,7 +7,7 @@
 // the plans in LDS. Lane w makes the plan of wave w.
 #pragma once
 
-#include "gfx950/arguments.h"
+#include "common/params.h"
 #include "gfx950/geometry.h"
 
 namespace wavepair {
@@ -40,15 +40,15 @@ class InLanes {
 template <class Plan>
 class Queue {
  public:
-  static constexpr u32 kMostRounds = 16;  // as in paths/hip/schedule.py
+  static constexpr u32 kMostRounds = 16;
   static constexpr u32 kLdsBytes = kMostRounds * kWaves * sizeof(Plan);
 
   // Every wave of the workgroup makes one.
-  DEVICE Queue(const Fp8Arguments& args, u32 wave) : wave_(wave) {
+  DEVICE Queue(const Params& args, u32 wave) : wave_(wave) {
     const u32 lane = lane_id();
 #pragma nounroll
     for (u32 round = wave; round < args.rounds; round += kWaves) {
-      const Fp8Arguments& fresh = reread_argument<Fp8Arguments>();
+      const Params& fresh = reread_argument<Params>();
       const u32 number = round * fresh.workgroups + (round % 2 ? mirrored(fresh) : workgroup_id());
       Words plan = {};
       if (number < fresh.jobs) {
@@ -80,8 +80,8 @@ class Queue {
   }
 
   // It stays on its XCD. A grid with more than one round is a multiple of the XCDs.
-  DEVICE static u32 mirrored(const Fp8Arguments& args) {
-    const Divisor& xcds = args.schedule.xcds;
+  DEVICE static u32 mirrored(const Params& args) {
+    const FastDivmod& xcds = args.schedule.xcds;
     return args.workgroups - xcds.value - workgroup_id() + 2 * xcds.remainder(workgroup_id());
   }
 

@@ -2,7 +2,7 @@
 // 2^(e - 127). A query has its own; the keys of a block share one, and so do its values.
 #pragma once
 
-#include "gfx950/arguments.h"
+#include "common/params.h"
 #include "gfx950/geometry.h"
 
 namespace wavepair {
@@ -19,13 +19,13 @@ __attribute__((constant)) const u32 kUnitScales = kUnitScale * 0x0101;
 DEVICE u32 scale_for(float largest) { return max(bits_as<u32>(largest) >> 23, 16u) - 7; }
 
 // Packed sequences have a batch stride of one word, which leaves each room for a partial block.
-DEVICE u64 scales_address(const Fp8Arguments& args, const Tile& tile) {
+DEVICE u64 scales_address(const Params& args, const Tile& tile) {
   return args.scales.address(tile.sequence, tile.kv_head, tile.first_key_row / kBlockKeys);
 }
 
 class BlockScales {
  public:
-  DEVICE BlockScales(const Fp8Arguments& args, const Tile& tile, int first_block) {
+  DEVICE BlockScales(const Params& args, const Tile& tile, int first_block) {
     const bool exist = args.scales.base && tile.keys > 0;
     address_ = exist ? scales_address(args, tile) : u64(&kUnitScales);
     last_ = exist ? u32(tile.keys - 1) / kBlockKeys : 0;

@@ -24,7 +24,7 @@ class ContiguousSource {
   static constexpr bool kLooksAhead = false;
 
   struct Cursor {
-    DEVICE Cursor(const Arguments&, const Tensor& tensor, const Tile& tile, int key, int end)
+    DEVICE Cursor(const Params&, const Tensor& tensor, const Tile& tile, int key, int end)
         : address(tensor.address(tile.sequence, tile.kv_head, tile.first_key_row + key)),
           rows_left(end - key) {}
 
@@ -33,7 +33,7 @@ class ContiguousSource {
     u32 padding = 0;  // the compiler would copy unnamed padding byte by byte
   };
 
-  DEVICE ContiguousSource(const Arguments&, const Tensor& tensor, const Lane& lane)
+  DEVICE ContiguousSource(const Params&, const Tensor& tensor, const Lane& lane)
       : row_stride_(tensor.row_stride) {
     UNROLL for (int i = 0; i < kSlabPatches; ++i) {
       offsets_[i] = (kPatchKeys * i + lane.id / 4) * row_stride_ + byte_to_copy(lane);
@@ -72,7 +72,7 @@ class PagedSource {
   static constexpr bool kLooksAhead = true;
 
   struct Cursor {
-    DEVICE Cursor(const Arguments& args, const Tensor& tensor, const Tile& tile, int key, int end)
+    DEVICE Cursor(const Params& args, const Tensor& tensor, const Tile& tile, int key, int end)
         : sequence(args, tensor, tile, key < end ? end : 0),
           key(key),
           last_key(key < end ? end - 1 : 0) {
@@ -84,7 +84,7 @@ class PagedSource {
     u32 last_key;
   };
 
-  DEVICE PagedSource(const Arguments& args, const Tensor& tensor, const Lane& lane)
+  DEVICE PagedSource(const Params& args, const Tensor& tensor, const Lane& lane)
       : pool_(args, tensor),
         key_in_slab_(lane.id % kSlabPatches * kPatchKeys + lane.id / 4),
         origin_(u64(&kZeroRow) + byte_to_copy(lane)) {
@@ -131,7 +131,7 @@ class Stream {
  public:
   using Job = InLanes<Plan<typename Source::Cursor>>;
 
-  DEVICE Stream(const Arguments& args, u32 wave, Job& first)
+  DEVICE Stream(const Params& args, u32 wave, Job& first)
       : share_(wave),
         ring_(share_.of_values ? Rings<kDim>::values() : Rings<kDim>::keys()),
         source_(args, share_.tensor(args), Lane()),

@@ -15,7 +15,7 @@ from tests.support import layouts
 from tests.support.launches import planned
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair.paths.hip import catalog, simulated
-from wavepair.paths.hip.fp8_arguments import Fp8Arguments
+from wavepair.paths.hip.arguments import Params
 
 
 def test_fp8_is_never_chosen_unasked():
@@ -80,7 +80,7 @@ def test_repeated_runs_are_bit_identical(attend, compute_units):
 
 
 def test_the_python_arguments_have_the_layout_of_the_header():
-    assert layouts.compiled_size(Fp8Arguments, "gfx950/arguments.h") == ctypes.sizeof(Fp8Arguments)
+    assert layouts.compiled_size(Params, "common/params.h") == ctypes.sizeof(Params)
 
 
 def test_no_wide_matrix_result_overlaps_an_operand():

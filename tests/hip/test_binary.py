@@ -41,8 +41,8 @@ def test_inline_asm_lives_in_one_header():
 
 
 def test_the_python_arguments_have_the_layout_of_the_header():
-    size = layouts.compiled_size(arguments.Arguments, "common/arguments.h")
-    assert size == ctypes.sizeof(arguments.Arguments)
+    size = layouts.compiled_size(arguments.Params, "common/params.h")
+    assert size == ctypes.sizeof(arguments.Params)
 
 
 _SPECIAL_VALUES = """

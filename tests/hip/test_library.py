@@ -16,7 +16,7 @@ import torch
 from tests.support.launches import planned
 from tests.support.reference import normal_inputs
 from wavepair.paths.hip import library
-from wavepair.paths.hip.arguments import Arguments
+from wavepair.paths.hip.arguments import Params
 
 REAL_LIBRARY = Path(__file__).parents[2] / ".cache/hip/lib/libamdhip64.so"
 
@@ -65,7 +65,7 @@ def recorder_path(tmp_path_factory):
     source = tmp_path_factory.mktemp("hip") / "recorder.c"
     source.write_text(_RECORDER)
     flags = [f"-I{Path(triton.origin).parent}/backends/amd/include", "-D__HIP_PLATFORM_AMD__"]
-    flags += [f"-DARGUMENT_BYTES={ctypes.sizeof(Arguments)}", "-shared", "-O1"]
+    flags += [f"-DARGUMENT_BYTES={ctypes.sizeof(Params)}", "-shared", "-O1"]
     built = source.with_name("libamdhip64.so")
     subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags, source, "-o", built], check=True)
     return built

@@ -8,16 +8,16 @@ from torch import Tensor
 from wavepair.core import settings
 from wavepair.core.call import FP8_DTYPES, Call, Operands
 from wavepair.core.memory import span_bytes
-from wavepair.paths.hip import packing, schedule
+from wavepair.paths.hip import manifest, packing, schedule
+from wavepair.paths.hip.arguments import Descale, Params
 from wavepair.paths.hip.catalog import Kernel
-from wavepair.paths.hip.fp8_arguments import Descale, Fp8Arguments
 from wavepair.paths.hip.packing import Launch, describe
 
 # Lengths stay on the device, so a gathered sequence is given room for the longest. A batch that
 # would need more than this is taken a few sequences at a time.
 MOST_GATHERED_BYTES = 1 << 29
 
-# kernels/gfx950/arguments.h and quantize.h
+# kernels/common/params.h and quantize.h
 _FORMATS = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 _QUANTIZE_THREADS = 256
 _MEAN_THREADS = 64
@@ -68,7 +68,7 @@ def _pack(
         x if x is None or span_bytes(x) < 1 << 32 else x.contiguous()  # offsets have 32 bits
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
-    arguments = Fp8Arguments(format=_FORMATS.index(call.dtype))
+    arguments = Params(format=_FORMATS.index(call.dtype))
     arguments.q_descale, arguments.k_descale, arguments.v_descale = (
         Descale() if x is None else Descale(x.data_ptr(), 4 * x.stride(0), 4 * x.stride(1))
         for x in descales
@@ -81,14 +81,22 @@ def _pack(
 
 
 def _attend(kernel: Kernel, call: Call, packed: packing.Packed) -> list[Launch]:
-    paged = "paged_" if call.page_size and call.kv_dtype in FP8_DTYPES else ""
-    name = f"{paged}attention_{call.head_dim}_{'lean' if settings.lean_p() else 'exact'}"
+    paged = call.page_size > 0 and call.kv_dtype in FP8_DTYPES
+    name = _name(
+        kernel,
+        call,
+        "attention",
+        head_dim=call.head_dim,
+        paged=paged,
+        p_form="lean" if settings.lean_p() else "exact",
+    )
     attention = packed.launch(name, packed.arguments.workgroups, kernel.threads)
-    return [attention, *packed.merges(f"merge_{_half(call)}")]
+    return [attention, *packed.merges(_name(kernel, call, "combine"))]
 
 
-def _half(call: Call) -> str:
-    return "fp16" if call.dtype == torch.float16 else "bf16"
+def _name(kernel: Kernel, call: Call, role: str, **attributes: object) -> str:
+    half = "fp16" if call.dtype == torch.float16 else "bf16"
+    return manifest.name_of(kernel.code_object, role, half, **attributes)
 
 
 class _Workspace:
@@ -126,11 +134,13 @@ class _Workspace:
             arguments.means = describe(self._means)
             average = packed._replace(writes=(self._means,))
             workgroups = heads * call.head_dim // _MEAN_CHANNELS
-            result.append(average.launch(f"average_keys_{_half(call)}", workgroups, _MEAN_THREADS))
+            result.append(
+                average.launch(_name(packed.kernel, call, "mean_key"), workgroups, _MEAN_THREADS)
+            )
         reads = packed.reads + packing.present(self._means)
         convert = packed._replace(reads=reads, writes=(self._k, self._v, self._scales))
         workgroups = self._blocks * (call.kv_heads if self._packed_rows else heads)
-        name = f"quantize_{call.head_dim}_{_half(call)}"
+        name = _name(packed.kernel, call, "quantize", head_dim=call.head_dim)
         return [*result, convert.launch(name, workgroups, _QUANTIZE_THREADS)]
 
     def in_place_of_source(self, call: Call, packed: packing.Packed) -> packing.Packed:

@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 class Packed(NamedTuple):
     kernel: Kernel
     grid: schedule.Grid
-    arguments: arguments.Arguments
+    arguments: arguments.Params
     reads: tuple[Tensor, ...]
     writes: tuple[Tensor, ...]
     partials: Tensor | None
@@ -68,7 +68,7 @@ def pack(
     call: Call,
     operands: Operands,
     lse: Tensor | None,
-    packed: arguments.Arguments,
+    packed: arguments.Params,
     partials: Tensor | None = None,
 ) -> Packed:
     """Fills the fields of `packed` that all kernels share. The operands are addressable.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wavepair.core.call import Call, Operands, Result, empty_lse
-from wavepair.paths.hip import arguments, catalog, fp8_plan, packing, schedule
+from wavepair.paths.hip import arguments, catalog, fp8_plan, manifest, packing, schedule
 from wavepair.paths.hip.catalog import Kernel
 from wavepair.paths.hip.packing import Launch as Launch
 
@@ -49,7 +49,10 @@ def make(call: Call, operands: Operands) -> tuple[list[Launch], Result]:
 def _16_bit_launches(
     kernel: Kernel, call: Call, operands: Operands, lse: Tensor | None
 ) -> list[Launch]:
-    packed = packing.pack(kernel, call, operands, lse, arguments.Arguments())
-    name = f"{'paged_' if call.page_size else ''}attention_{call.rounding}"
+    packed = packing.pack(kernel, call, operands, lse, arguments.Params())
+    rounding = {"rtne": "nearest_even", "rtna": "nearest_away", "rtz": "toward_zero"}[call.rounding]
+    paged = call.page_size > 0
+    name = manifest.name_of(kernel.code_object, "attention", "bf16", rounding=rounding, paged=paged)
+    combine = manifest.name_of(kernel.code_object, "combine", "bf16", rounding=rounding)
     attention = packed.launch(name, packed.grid.jobs, kernel.threads)
-    return [attention, *packed.merges(f"merge_{call.rounding}")]
+    return [attention, *packed.merges(combine)]

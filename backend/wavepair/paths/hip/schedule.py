@@ -57,8 +57,8 @@ def grid(kernel: Kernel, call: Call) -> Grid:
         section_heads = _section_heads(call, heads, tiles_per_head)
     schedule = arguments.Schedule(
         first_split_tile=first,
-        split_tiles=divisor(split) if split else arguments.Divisor(),
-        parts=divisor(parts),
+        split_tiles=divisor(split) if split else arguments.FastDivmod(),
+        kv_splits=divisor(parts),
         xcds=divisor(call.chip.xcds),
         section_heads=divisor(section_heads),
         section_tiles=divisor(section_heads * tiles_per_head),

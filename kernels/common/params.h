@@ -1,0 +1,94 @@
+// The one argument of every kernel. The build copies its layout into the manifest, from which the
+// host packs it by field name. A field that the host does not set is 0.
+#pragma once
+
+#include "common/hardware.h"
+
+namespace wavepair {
+
+// Division by a run-time constant. The chip has no integer divide, so the host supplies a
+// reciprocal.
+struct FastDivmod {
+  u32 value;
+  u32 multiplier;  // ceil(2^(31 + shift) / value)
+  u32 shift;       // ceil(log2(value))
+
+  // Exact for n < 2^31.
+  DEVICE u32 divide(u32 n) const { return u32(u64(2 * n) * multiplier >> 32) >> shift; }
+  DEVICE u32 remainder(u32 n) const { return n - divide(n) * value; }
+};
+
+// [batch, row, head, channel], with strides in bytes and the channels contiguous. Packed sequences
+// are one batch. In a paged tensor, a batch is a page.
+struct Tensor {
+  u64 base;
+  u64 batch_stride;
+  u64 head_stride;
+  u32 row_stride;
+  u32 rows;  // paged: the most that a row of the page table can hold
+
+  DEVICE u64 address(u32 batch, u32 head, u32 row) const {
+    return base + batch * batch_stride + head * head_stride + u64(row) * row_stride;
+  }
+};
+
+// How workgroups map to tiles of queries.
+struct Schedule {
+  u32 first_split_tile;
+  FastDivmod split_tiles;  // each is shared by `kv_splits` jobs; the others have one
+  FastDivmod kv_splits;
+  FastDivmod xcds;
+  FastDivmod section_heads;  // KV heads whose tiles are interleaved, longest first
+  FastDivmod section_tiles;  // the tiles of those heads
+  u32 equal_tiles;           // nonzero if all tiles cost the same
+};
+
+struct Paging {
+  u64 table;         // int32 [sequence, page]
+  u64 table_stride;  // bytes
+  FastDivmod page_size;
+  u32 pages;
+};
+
+enum class Format : u32 { kBf16, kFp16, kFp8 };
+
+// The caller's factor for an FP8 tensor: fp32 [sequence, head], with strides in bytes.
+struct Descale {
+  u64 base;  // or 0 for a factor of 1
+  u32 sequence_stride;
+  u32 head_stride;
+
+  DEVICE float of(u32 sequence, u32 head) const {
+    return base ? *(Constant<float>*)(base + (sequence * sequence_stride + head * head_stride)) : 1;
+  }
+};
+
+struct Params {
+  Tensor q, k, v, out;
+  u64 lse;           // fp32 [batch, head, row], contiguous; or 0
+  u64 partials;      // the workspace of split tiles
+  u64 cu_seqlens_q;  // int32 [sequences + 1]; or 0 if each batch is one sequence
+  u64 cu_seqlens_k;
+  Paging paging;
+  Schedule schedule;
+  FastDivmod kv_heads;
+  FastDivmod heads_per_kv_head;
+  u32 sequences;
+  u32 causal;
+  float scale_log2;  // the softmax scale times log2(e); positive
+
+  // For 8-bit kernels. Attention reads k and v in 8 bits; the quantizing pass reads them in 16.
+  Tensor k8, v8;  // what quantization writes
+  Tensor scales;  // a row is a word for one block of keys. Its base may be 0
+  Tensor means;   // one 16-bit row for each sequence and head, taken from every key. Likewise
+  Descale q_descale, k_descale, v_descale;
+  Format format;  // of q and of a 16-bit source; the output is fp16 if they are, else bf16
+  u32 rotates;    // Q and K
+
+  // For persistent kernels.
+  u32 jobs;
+  u32 workgroups;  // in the grid
+  u32 rounds;      // jobs / workgroups, rounded up
+};
+
+}  // namespace wavepair
