@@ -43,7 +43,7 @@ def fresh_process(request, monkeypatch):
     monkeypatch.setattr(stats, "_said", set())
     settings.check.cache_clear()
     tuning._routes.cache_clear()
-    dispatcher._route.cache_clear()
+    dispatcher.forget()
 
 
 @pytest.fixture

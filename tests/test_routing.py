@@ -11,8 +11,10 @@ from wavepair.dispatch import routing
 @pytest.fixture
 def rules(monkeypatch):
     """Sets the table's rules. The HIP path accepts everything, and so does AITER's but causal."""
-    monkeypatch.setattr(paths.load("hip"), "why_not", lambda call: None)
-    monkeypatch.setattr(paths.load("aiter"), "why_not", lambda call: "no" if call.causal else None)
+    for name in ("hip", "aiter"):
+        monkeypatch.setattr(paths.load(name), "check_chip", lambda chip: None)
+        monkeypatch.setattr(paths.load(name), "plan", paths.load("torch").plan)
+    monkeypatch.setattr(paths.load("aiter"), "features", frozenset())
 
     def install(*rows):
         table = [routing.Yield(a, b, "a test", when) for a, b, when in rows]
@@ -29,9 +31,9 @@ def rules(monkeypatch):
         ({"arch": "cpu", "dtype": "float16"}, "hip"),
         ({"arch": ["gfx942", "cpu"]}, "torch"),
         ({"arch": ["gfx942"]}, "hip"),
-        ({"len_q": {"min": 8, "max": 8}}, "torch"),
-        ({"len_q": {"max": 7}}, "hip"),
-        ({"len_k": {"min": 17}}, "hip"),
+        ({"seqlen_q": {"min": 8, "max": 8}}, "torch"),
+        ({"seqlen_q": {"max": 7}}, "hip"),
+        ({"seqlen_k": {"min": 17}}, "hip"),
         ({"head_dim": {"not": 128}}, "hip"),
     ],
 )

@@ -227,7 +227,7 @@ def own_path():
     """The path of our best kernel for this GPU, and inputs for it."""
     inputs = normal_inputs(200, 300, heads=2, device="cuda")
     call = Request(*inputs).describe()
-    name = next((n for n in ("hip", "triton") if paths.load(n).why_not(call) is None), None)
+    name = next((n for n in ("hip", "triton") if not isinstance(paths.plan(n, call), str)), None)
     if name is None:
         pytest.skip("none of our kernels runs on this GPU")
     return name, inputs

@@ -93,9 +93,9 @@ def real_operands(call: Call, layers: dict[int, activations.Activations]) -> Ope
         return passage[:, torch.arange(length) % len(x)].contiguous()
 
     return Operands(
-        gather(q, q_head, call.len_q),
-        gather(k, kv_head, call.len_k),
-        gather(v, kv_head, call.len_k),
+        gather(q, q_head, call.seqlen_q),
+        gather(k, kv_head, call.seqlen_k),
+        gather(v, kv_head, call.seqlen_k),
     )
 
 

@@ -11,7 +11,7 @@ import cdnasim
 from toolchain import build, compiler
 from wavepair.core.memory import span_bytes
 from wavepair.paths.hip.catalog import STRIPS, Kernel
-from wavepair.paths.hip.plan import Launch
+from wavepair.paths.hip.launches import Launch
 
 
 class Work(NamedTuple):

@@ -15,7 +15,8 @@ from wavepair.core.call import Call
 from wavepair.core.devices import Chip
 from wavepair.core.memory import span_bytes
 from wavepair.dispatch import routing
-from wavepair.paths.hip import catalog, cost, plan, simulated
+from wavepair.paths.hip import catalog, cost, simulated
+from wavepair.paths.hip import launches as hip_launches
 from wavepair.paths.hip.arguments import Params
 
 name = "wavepair"
@@ -24,7 +25,7 @@ name = "wavepair"
 def why_not(problem: Problem) -> str | None:
     call, _ = _describe(problem, make_inputs(problem, filled=False))
     kernel = catalog.find(call)
-    return kernel if isinstance(kernel, str) else plan.why_not(kernel, call)
+    return kernel if isinstance(kernel, str) else hip_launches.why_not(kernel, call)
 
 
 def default_path(problem: Problem) -> str:
@@ -46,7 +47,7 @@ def tile(problem: Problem) -> Tile:
 
 def steps(problem: Problem, inputs: Inputs) -> list[Step]:
     call, request = _describe(problem, inputs)
-    launches, _ = plan.make(call, request.operands(call, None))
+    launches, _ = hip_launches.make(call, request.operands(call, None))
     return [_step(problem, launch) for launch in launches]
 
 
@@ -82,7 +83,7 @@ def _scattered_pages(problem: Problem) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
 
 
-def _step(problem: Problem, launch: plan.Launch) -> Step:
+def _step(problem: Problem, launch: hip_launches.Launch) -> Step:
     kernel = simulated.load(launch.code_object).kernel(launch.kernel)
     tensors = launch.reads + launch.writes
     buffers = [cdnasim.Buffer(x.data_ptr(), span_bytes(x)) for x in tensors]
@@ -108,7 +109,7 @@ def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:
     return queues
 
 
-def _jobs(problem: Problem, launch: plan.Launch, count: int) -> list[Job]:
+def _jobs(problem: Problem, launch: hip_launches.Launch, count: int) -> list[Job]:
     kernel = _kernel(problem)
 
     def priced(strips: list[jobs.Work]) -> Job:

@@ -134,7 +134,13 @@ def test_turns_rotate_and_neither_compiling_nor_settling_is_timed(monkeypatch):
 
 def test_a_models_name_takes_options():
     call = workloads.parse("Llama-8B-16K, dtype=float16, len_k=99", GFX942).call
-    assert (call.batch, call.heads, call.kv_heads, call.len_q, call.len_k) == (1, 32, 8, 16384, 99)
+    assert (call.batch, call.heads, call.kv_heads, call.seqlen_q, call.seqlen_k) == (
+        1,
+        32,
+        8,
+        16384,
+        99,
+    )
     assert call.causal and call.dtype == torch.float16 and call.chip == GFX942
 
 

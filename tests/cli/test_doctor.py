@@ -18,7 +18,8 @@ from wavepair.cli.machine import Machine
 from wavepair.core import config
 from wavepair.core.devices import Chip
 from wavepair.dispatch import samples, self_check
-from wavepair.paths.hip import catalog, plan
+from wavepair.paths.hip import catalog
+from wavepair.paths.hip import launches as hip_launches
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = Path(__file__).with_name("tuning-v1.toml")
@@ -101,5 +102,6 @@ def test_the_checks_reach_every_compiled_kernel(kernel, monkeypatch):
             for p, mean_key in itertools.product(("lean", "exact"), ("keep", "remove")):
                 monkeypatch.setenv("WAVEPAIR_FP8_P", p)
                 monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", mean_key)
-                reached |= {launch.kernel for launch in plan.make(trial, operands)[0]}
+                steered = trial.with_precision(trial.precision.name)
+                reached |= {launch.kernel for launch in hip_launches.make(steered, operands)[0]}
     assert reached == set(cdnasim.CodeObject(kernel.path).kernels)

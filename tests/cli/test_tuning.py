@@ -31,7 +31,7 @@ def file(tmp_path, monkeypatch):
 
 
 def path_for(tokens=128, heads=16, kv_heads=None, **options):
-    dispatcher._route.cache_clear()
+    dispatcher.forget()
     q, k = (torch.empty(1, tokens, n, 128).bfloat16() for n in (heads, kv_heads or heads))
     return wavepair.explain(q, k, k, **options).path
 

@@ -150,9 +150,9 @@ def test_the_real_library_is_found_once_loaded_and_reports_no_device():
     script = f"""if True:
         import ctypes
         ctypes.CDLL("{REAL_LIBRARY}")
-        from wavepair.paths.hip import catalog, library, plan
+        from wavepair.paths.hip import catalog, library, launches
         assert library.why_not() is None
-        launch = plan.Launch(catalog.kernels()[0].path, "attention_rtne", 1, 512, b"", (), ())
+        launch = launches.Launch(catalog.kernels()[0].path, "attention_rtne", 1, 512, b"", (), ())
         library._loaded_by_torch().launch(launch, 0, 0)
     """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

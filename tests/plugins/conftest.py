@@ -14,7 +14,7 @@ def precisions(monkeypatch):
     asked, dispatch = [], dispatcher.dispatch
 
     def record(call, operands):
-        asked.append("8" if call.precision == "fp8" else "-")
+        asked.append("8" if call.precision.reduced else "-")
         return dispatch(call, operands)
 
     monkeypatch.setattr(dispatcher, "dispatch", record)

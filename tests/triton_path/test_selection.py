@@ -132,8 +132,8 @@ def test_a_grid_that_cannot_be_launched_is_declined(arch, precision, axis, longe
     starts = torch.empty(64 + 1, dtype=torch.int32, device="meta")
     varlen = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 1, "max_seqlen_k": 1}
     call = Request(x, x, x, precision=precision, **varlen).describe()._replace(chip=Chip(arch, 304))
-    assert path.why_not(call._replace(**{f"len_{axis}": longest - 128})) is None
-    assert "programs in one launch" in path.why_not(call._replace(**{f"len_{axis}": longest}))
+    assert path.plan(call._replace(**{f"seqlen_{axis}": longest - 128})).kernel
+    assert "programs in one launch" in path.plan(call._replace(**{f"seqlen_{axis}": longest}))
 
 
 def test_a_paged_16_bit_cache_is_not_quantized(interpreted):

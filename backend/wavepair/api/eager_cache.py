@@ -15,7 +15,7 @@ from torch.nn import Parameter
 
 from wavepair.api import gradients, validation
 from wavepair.api.request import TENSOR_NAMES, Request
-from wavepair.core import devices
+from wavepair.core import devices, settings
 from wavepair.core.call import Call
 
 _CAPACITY = 4096
@@ -71,6 +71,8 @@ def _key(request: Request, out: Tensor | None, varlen: bool) -> Hashable | None:
         key[place] = x.shape
         key += x.dtype, x.device
     key += varlen, types, q.is_cuda or devices.chip_of(q.device)
+    if request.precision != "native" or request.k_descale is not None:
+        key += settings.fp8_p(), settings.fp8_rotates(), settings.fp8_smooths_k()
     return tuple(key)
 
 

@@ -19,7 +19,8 @@ def run(request: Request, call: Call, out: Tensor | None) -> tuple[Tensor, Tenso
         increment_version(out)  # autograd cannot see a kernel's writes
     operands = request.operands(call, out)
     table_width = 1 if operands.block_table is None else operands.block_table.shape[1]
-    sizes = operands.q.numel(), operands.k.numel(), call.batch, call.len_q, call.len_k, table_width
+    lengths = call.batch, call.seqlen_q, call.seqlen_k
+    sizes = operands.q.numel(), operands.k.numel(), *lengths, table_width
     result, lse = _no_keys(call, operands) if 0 in sizes else dispatcher.dispatch(call, operands)
     if out is None:
         out = request.token_major(result).contiguous()

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from wavepair.api.request import Request
-from wavepair.core.call import LAYOUTS, PRECISIONS, ROUNDINGS, TOKEN_LIMIT
+from wavepair.core.call import LAYOUTS, ROUNDINGS, TOKEN_LIMIT
+from wavepair.core.precision import PRECISIONS
 
 _INTEGRAL: tuple[Any, ...] = (int, Integral, torch.SymInt)
 _REAL = (float, int, Real, torch.SymFloat)

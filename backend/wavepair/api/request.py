@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from wavepair.core import devices
-from wavepair.core.call import Call, Operands
+from wavepair.core.call import FP8_DTYPES, Call, Operands
 from wavepair.core.memory import fresh_copy
+from wavepair.core.precision import preset
 
 TENSOR_NAMES = (
     *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "block_table", "alibi_slopes"),
@@ -54,10 +55,10 @@ class Request(NamedTuple):
         q_shape, k_shape = self.q.shape, self.k.shape
         tokens, heads = (2, 1) if self.layout == "bhsd" else (1, -2)
         if self.cu_seqlens_q is None:
-            batch, len_q, len_k = q_shape[0], q_shape[tokens], k_shape[tokens]
+            batch, seqlen_q, seqlen_k = q_shape[0], q_shape[tokens], k_shape[tokens]
         else:
             batch = self.cu_seqlens_q.shape[0] - 1
-            len_q, len_k = self.max_seqlen_q, self.max_seqlen_k
+            seqlen_q, seqlen_k = self.max_seqlen_q, self.max_seqlen_k
         left, right = self.window_size
         causal = self.causal or right == 0  # the same mask, under the name that more paths know
         return Call(
@@ -66,8 +67,8 @@ class Request(NamedTuple):
             kv_dtype=self.k.dtype,
             layout=self.layout,
             batch=batch,
-            len_q=len_q,
-            len_k=len_k,
+            seqlen_q=seqlen_q,
+            seqlen_k=seqlen_k,
             heads=q_shape[heads],
             kv_heads=k_shape[heads],
             head_dim=q_shape[-1],
@@ -81,7 +82,7 @@ class Request(NamedTuple):
             dropout_p=self.dropout_p,
             alibi=self.alibi_slopes is not None,
             deterministic=self.deterministic,
-            precision=self.precision,
+            precision=preset(self.precision, self.k.dtype in FP8_DTYPES),
             rounding=self.rounding,
             return_lse=self.return_lse,
             packed_queries=0 if self.cu_seqlens_q is None else q_shape[0],

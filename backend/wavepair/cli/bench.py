@@ -13,7 +13,7 @@ from wavepair.cli.timing import Contender
 from wavepair.cli.worker import ChildError, Worker, one_line
 from wavepair.cli.workloads import Workload
 from wavepair.core import settings
-from wavepair.core.call import Call, Operands, dtype_name
+from wavepair.core.call import Call, Feature, Operands, dtype_name
 from wavepair.dispatch import dispatcher, routing, samples, self_check
 
 Row = dict[str, Any]
@@ -105,7 +105,7 @@ def _workloads(options: Namespace, here: Machine) -> list[Workload]:
     names = options.shapes or ([] if options.tensors else workloads.models())
     chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
     for name, call, _ in chosen:
-        if call.lacks("causal", "grouped KV heads") or call.return_lse:
+        if call.lacks(Feature.CAUSAL, Feature.GQA) or call.return_lse:
             raise ValueError(
                 f"{name!r}: bench runs dense 16-bit inputs in both precisions, "
                 "so it takes none of varlen, page_size, fp8, fp8_cache and lse"
@@ -118,14 +118,14 @@ def _workloads(options: Namespace, here: Machine) -> list[Workload]:
 def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
     call = workload.call._replace(layout="bshd")
     if call.chip.simulated:
-        len_q, len_k = (min(length, _SIMULATED_TOKENS) for length in (call.len_q, call.len_k))
+        len_q, len_k = (min(n, _SIMULATED_TOKENS) for n in (call.seqlen_q, call.seqlen_k))
         heads = min(call.group, 2)
-        call = call._replace(batch=1, heads=heads, kv_heads=1, len_q=len_q, len_k=len_k)
+        call = call._replace(batch=1, heads=heads, kv_heads=1, seqlen_q=len_q, seqlen_k=len_k)
     if not workload.captured:
         return call, samples.operands(call, here.device)
     q, k, v = captures.operands(workload, here.device)[:3]
-    k, v = (x[: call.batch, : call.len_k, : call.kv_heads] for x in (k, v))
-    return call, Operands(q[: call.batch, : call.len_q, : call.heads], k, v)
+    k, v = (x[: call.batch, : call.seqlen_k, : call.kv_heads] for x in (k, v))
+    return call, Operands(q[: call.batch, : call.seqlen_q, : call.heads], k, v)
 
 
 def _our_entries(
@@ -133,9 +133,9 @@ def _our_entries(
 ) -> Iterator[tuple[Contender, Row]]:
     """What a call would run, and also our best kernel if routing passes over it."""
     forced = settings.forced_path()
-    for name, asked in (("wavepair", call), ("wavepair fp8", call._replace(precision="fp8"))):
+    for name, asked in (("wavepair", call), ("wavepair fp8", call.with_precision("fp8"))):
         choice = dispatcher.explain(asked, forced)
-        if asked.precision == "fp8" and not (choice.path and choice.precision == "fp8"):
+        if asked.precision.reduced and not (choice.path and choice.precision == "fp8"):
             continue
         contender = ours.contender(name, asked, operands)
         error = judge(contender)
@@ -154,7 +154,7 @@ def _our_entries(
                 continue
             yield (
                 contender,
-                _row(contender, own[0], asked.precision, _rounding(call, own[0]), error),
+                _row(contender, own[0], asked.precision.name, _rounding(call, own[0]), error),
             )
 
 
@@ -162,8 +162,8 @@ def _disabled_kernels(call: Call) -> list[str]:
     reasons = (
         self_check.why_disabled(name, asked)
         for name in routing.order()
-        for asked in (call, call._replace(precision="fp8"))
-        if paths.load(name).why_not(asked) is None
+        for asked in (call, call.with_precision("fp8"))
+        if not isinstance(paths.plan(name, asked), str)
     )
     return [one_line(reason) for reason in reasons if reason]
 

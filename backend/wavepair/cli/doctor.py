@@ -83,9 +83,9 @@ def variants(name: str, here: Machine) -> dict[str, Call] | str:
         options: workloads.parse(f"2x2x512,{options}", here.chip).call
         for options in config.table("workloads")["checks"][name]
     }
-    reasons = {options: paths.load(name).why_not(call) for options, call in calls.items()}
-    accepted = {options: call for options, call in calls.items() if reasons[options] is None}
-    return accepted or str(next(iter(reasons.values())))
+    plans = {options: paths.plan(name, call) for options, call in calls.items()}
+    accepted = {each: call for each, call in calls.items() if not isinstance(plans[each], str)}
+    return accepted or str(next(iter(plans.values())))
 
 
 def _finding(name: str, status: str, detail: str = "") -> dict[str, Any]:

@@ -15,13 +15,13 @@ def contender(name: str, call: Call, operands: Operands, path: str | None = None
     options: dict[str, Any] = {
         "softmax_scale": call.scale,
         "causal": call.causal,
-        "precision": call.precision,
+        "precision": call.precision.name,
         "rounding": call.rounding,
         "return_lse": call.return_lse,
     }
     options |= {key: x for key, x in operands._asdict().items() if x is not None}
     if call.varlen:
-        options |= {"max_seqlen_q": call.len_q, "max_seqlen_k": call.len_k}
+        options |= {"max_seqlen_q": call.seqlen_q, "max_seqlen_k": call.seqlen_k}
     function: Any = wavepair.flash_attn_varlen_func if call.varlen else wavepair.flash_attn_func
     context = partial(setting, "WAVEPAIR_PATH", path) if path else nullcontext
     return Contender(name, partial(function, **options), context)

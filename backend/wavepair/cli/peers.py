@@ -48,7 +48,7 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
 
 
 def _sdpa(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if call.causal and call.len_q != call.len_k:
+    if call.causal and call.seqlen_q != call.seqlen_k:
         raise NotImplementedError("its causal mask aligns top-left")
     return scaled_dot_product_attention(
         q.transpose(1, 2),

@@ -25,10 +25,10 @@ def judge(call: Call, operands: Operands) -> Judge:
 
 def operations(call: Call) -> float:
     """Of the two products. Under a causal mask they count by area, so a square counts half."""
-    scores: float = call.len_q * call.len_k
+    scores: float = call.seqlen_q * call.seqlen_k
     if call.causal:
-        rows = min(call.len_q, call.len_k)
-        scores = rows * call.len_k - rows * rows / 2
+        rows = min(call.seqlen_q, call.seqlen_k)
+        scores = rows * call.seqlen_k - rows * rows / 2
     return 2 * call.batch * call.heads * scores * (call.head_dim + call.head_dim_v)
 
 
@@ -36,14 +36,14 @@ def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
     """Indices into the output, with the float64 answer there. All of it would take minutes."""
     heads = sorted({at * (call.heads - 1) // (_JUDGED_HEADS - 1) for at in range(_JUDGED_HEADS)})
     kv_heads = [head // call.group for head in heads]
-    rows = min(_JUDGED_ROWS, call.len_q)
+    rows = min(_JUDGED_ROWS, call.seqlen_q)
     patches = []
-    for first in sorted({0, (call.len_q - rows) // 2, call.len_q - rows}):
-        below = call.len_q - first - rows
-        keys = max(call.len_k - below, 0) if call.causal else call.len_k
+    for first in sorted({0, (call.seqlen_q - rows) // 2, call.seqlen_q - rows}):
+        below = call.seqlen_q - first - rows
+        keys = max(call.seqlen_k - below, 0) if call.causal else call.seqlen_k
         index = slice(-1, None), slice(first, first + rows), heads
         k, v = (x[-1:, :keys, kv_heads] for x in operands[1:3])
-        sizes = {"len_q": rows, "len_k": keys, "heads": len(heads), "kv_heads": len(heads)}
+        sizes = {"seqlen_q": rows, "seqlen_k": keys, "heads": len(heads), "kv_heads": len(heads)}
         part = call._replace(batch=1, **sizes)  # type: ignore[arg-type]
         patches.append((index, accuracy.exact(part, Operands(operands.q[index], k, v)).out))
     return patches

@@ -67,6 +67,7 @@ def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
     )
     if "fp8_cache" in options:
         call = call._replace(kv_dtype=tiles.fp8_dtype(chip) or torch.float8_e4m3fn)
+        call = call.with_precision(call.precision.name)
     return Workload(name, call)
 
 

@@ -1,16 +1,17 @@
 """One attention call, as the paths see it: a hashable description, and its tensors."""
 
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from wavepair.core.devices import Chip
+from wavepair.core.precision import Precision, preset
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LAYOUTS = ("bshd", "bhsd")
 ROUNDINGS = ("rtne", "rtna", "rtz")
-PRECISIONS = ("native", "fp8")
 TOKEN_LIMIT = 1 << 30  # every length is below it, so kernels may add two in signed 32 bits
 
 
@@ -23,6 +24,22 @@ def output_dtype(input_dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if input_dtype in FP8_DTYPES else input_dtype
 
 
+class Feature(str, Enum):
+    """What a call may ask for beyond plain attention. The value is its name in a refusal."""
+
+    CAUSAL = "causal"
+    GQA = "grouped KV heads"
+    VARLEN = "varlen"
+    PAGED = "block_table"
+    WINDOW = "window_size"
+    SOFTCAP = "softcap"
+    DROPOUT = "dropout_p"
+    ALIBI = "alibi_slopes"
+    FP8 = "precision='fp8'"
+    FP8_INPUTS = "FP8 inputs"
+    NONPOSITIVE_SCALE = "softmax_scale <= 0"
+
+
 class Call(NamedTuple):
     """Everything that decides which path runs. Only valid calls are ever described."""
 
@@ -31,8 +48,8 @@ class Call(NamedTuple):
     kv_dtype: torch.dtype  # differs from `dtype` only for an FP8 cache under 16-bit queries
     layout: str
     batch: int
-    len_q: int  # varlen: the caller's upper bound, as is len_k
-    len_k: int
+    seqlen_q: int  # varlen: the caller's upper bound, as is seqlen_k
+    seqlen_k: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -46,7 +63,7 @@ class Call(NamedTuple):
     dropout_p: float
     alibi: bool
     deterministic: bool
-    precision: str
+    precision: Precision
     rounding: str
     return_lse: bool
     packed_queries: int = 0  # varlen: the length of q's token axis
@@ -66,30 +83,35 @@ class Call(NamedTuple):
 
     @property
     def all_queries(self) -> int:
-        return self.packed_queries or self.batch * self.len_q
+        return self.packed_queries or self.batch * self.seqlen_q
 
     @property
-    def features(self) -> tuple[str, ...]:
-        """What the call asks for beyond plain attention, in the words of a refusal."""
+    def features(self) -> frozenset[Feature]:
         asked = {
-            "causal": self.causal,
-            "grouped KV heads": self.kv_heads != self.heads,
-            "varlen": self.varlen,
-            "block_table": self.page_size > 0,
-            "window_size": self.windowed,
-            "softcap": self.softcap > 0,
-            "dropout_p": self.dropout_p > 0,
-            "alibi_slopes": self.alibi,
-            "precision='fp8'": self.precision == "fp8",
-            "FP8 inputs": self.kv_dtype in FP8_DTYPES,
-            "softmax_scale <= 0": self.scale <= 0,
+            Feature.CAUSAL: self.causal,
+            Feature.GQA: self.kv_heads != self.heads,
+            Feature.VARLEN: self.varlen,
+            Feature.PAGED: self.page_size > 0,
+            Feature.WINDOW: self.windowed,
+            Feature.SOFTCAP: self.softcap > 0,
+            Feature.DROPOUT: self.dropout_p > 0,
+            Feature.ALIBI: self.alibi,
+            Feature.FP8_INPUTS: self.kv_dtype in FP8_DTYPES,
+            Feature.NONPOSITIVE_SCALE: self.scale <= 0,
         }
-        return tuple(name for name, wanted in asked.items() if wanted)
+        features = [feature for feature, wanted in asked.items() if wanted]
+        if self.precision.reduced:
+            features.append(Feature(f"precision={self.precision.name!r}"))
+        return frozenset(features)
 
-    def lacks(self, *supported: str) -> str | None:
-        """The refusal of a path that has only the `supported` features, if it must refuse."""
-        missing = [name for name in self.features if name not in supported]
-        return f"no support for {', '.join(missing)}" if missing else None
+    def lacks(self, *supported: Feature) -> str | None:
+        """The refusal of a kernel that has only the `supported` features, if it must refuse."""
+        if not (missing := self.features.difference(supported)):
+            return None
+        return f"no support for {', '.join(each for each in Feature if each in missing)}"
+
+    def with_precision(self, name: str) -> "Call":
+        return self._replace(precision=preset(name, self.kv_dtype in FP8_DTYPES))
 
 
 class Operands(NamedTuple):
@@ -124,7 +146,7 @@ def empty_output(call: Call, operands: Operands) -> Tensor:
         return operands.out
     q, dtype = operands.q, output_dtype(call.dtype)
     if call.layout == "bhsd":
-        shape = (call.batch, call.heads, call.len_q, call.head_dim_v)
+        shape = (call.batch, call.heads, call.seqlen_q, call.head_dim_v)
         return q.new_empty(shape, dtype=dtype).transpose(1, 2)
     if call.head_dim_v == call.head_dim:  # the quickest way to allocate
         return torch.empty_like(q, dtype=dtype, memory_format=torch.contiguous_format)

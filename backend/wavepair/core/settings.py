@@ -29,7 +29,7 @@ def check() -> None:
         ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
         if ours and name not in _NAMES:
             raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
-    fp8_settings = lean_p, rotates_fp8, removes_mean_key
+    fp8_settings = fp8_p, fp8_rotates, fp8_smooths_k
     for read in (forced_path, simulated_arch, self_check_is_on, *fp8_settings):
         read()
 
@@ -56,19 +56,18 @@ def tuning_file() -> str:
     return "off" if text.lower() == "off" else os.path.expanduser(text)
 
 
-def lean_p() -> bool:
-    """Whether an FP8 kernel that can may form P without an exponential, at slightly more error."""
-    return _choice("WAVEPAIR_FP8_P", ("lean", "exact")) != "exact"
+def fp8_p() -> str | None:
+    return _choice("WAVEPAIR_FP8_P", ("lean", "exact"))
 
 
-def rotates_fp8() -> bool:
-    """Whether 16-bit Q and K are rotated before they are quantized."""
-    return _choice("WAVEPAIR_FP8_ROTATE", ("on", "off")) != "off"
+def fp8_rotates(default: bool = True) -> bool:
+    choice = _choice("WAVEPAIR_FP8_ROTATE", ("on", "off"))
+    return choice == "on" if choice else default
 
 
-def removes_mean_key() -> bool:
-    """Whether the gfx950 kernel takes the mean from 16-bit keys, for one small launch more."""
-    return _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove")) == "remove"
+def fp8_smooths_k(default: bool = False) -> bool:
+    choice = _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove"))
+    return choice == "remove" if choice else default
 
 
 def _choice(variable: str, allowed: Collection[str]) -> str | None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from wavepair.core.call import Call, Operands, Result
+from wavepair.core.precision import NATIVE
 from wavepair.paths import torch as torch_path
 
 
@@ -11,7 +12,7 @@ def exact(call: Call, operands: Operands) -> Result:
     q, k, v = (x.double() for x in operands[:3])
     # Asking for the LSE also keeps the call away from SDPA, whose backend the caller may have set.
     wide = call._replace(
-        dtype=torch.float64, kv_dtype=torch.float64, precision="native", return_lse=True
+        dtype=torch.float64, kv_dtype=torch.float64, precision=NATIVE, return_lse=True
     )
     return torch_path.run(wide, operands._replace(q=q, k=k, v=v, out=None))
 

@@ -7,12 +7,13 @@ from functools import lru_cache
 import torch
 
 from wavepair import paths
-from wavepair.core import settings, stats
+from wavepair.core import precision, settings, stats
 from wavepair.core.call import Call, Operands, Result
+from wavepair.core.plan import Plan, Refusal
 from wavepair.dispatch import routing, self_check
 
 _WhyNot = Callable[[str, Call], str | None]
-_Run = tuple[str, paths.Path, Call]
+_Run = tuple[str, Plan]
 _UNCHECKED = "its self-check cannot run in a graph capture; make one such call before capturing"
 
 
@@ -25,6 +26,7 @@ class Explanation:
     path: str | None  # None if the call would raise UnsupportedCallError
     precision: str  # what that path would compute in
     declined: dict[str, str]  # each better path, and its reason
+    kernel: str | None = None  # the variant that would run
 
     def __str__(self) -> str:
         head = f"runs on {self.path}" if self.path else "no path can serve this call"
@@ -46,19 +48,31 @@ def explain(call: Call, forced: str | None) -> Explanation:
 def recall(call: Call) -> Explanation:
     """The decision that `dispatch` follows. Plugins ask before every call, so it must be cheap."""
     choice = _route(call, settings.forced_path()).choice
-    return Explanation(choice.path, choice.precision, dict(choice.declined))
+    return Explanation(choice.path, choice.precision, dict(choice.declined), choice.kernel)
 
 
 def dispatch(call: Call, operands: Operands) -> Result:
     forced, device = settings.forced_path(), operands.q.device
-    name, path, call = _route(call, forced).ready.get(device) or _first_use(call, forced, device)
-    result = path.run(call, operands)
+    name, plan = _route(call, forced).ready.get(device) or _first_use(call, forced, device)
+    result = plan.run(operands)
     stats.count(name)
     return result
 
 
+def forget() -> None:
+    """Drops every remembered decision."""
+    _route.cache_clear()
+
+
 def _why_not(name: str, call: Call) -> str | None:
-    return paths.load(name).why_not(call) or self_check.why_disabled(name, call)
+    plan = paths.plan(name, call)
+    return plan if isinstance(plan, Refusal) else self_check.why_disabled(name, call)
+
+
+def _plan(name: str, call: Call) -> Plan:
+    plan = paths.plan(name, call)
+    assert not isinstance(plan, Refusal), plan
+    return plan
 
 
 def _choose(call: Call, forced: str | None, why_not: _WhyNot) -> Explanation:
@@ -67,16 +81,16 @@ def _choose(call: Call, forced: str | None, why_not: _WhyNot) -> Explanation:
         reason = why_not(name, call)
         if reason is None:
             path = name if forced else _fastest(name, call, declined, why_not)
-            return Explanation(path, call.precision, declined)
+            return Explanation(path, call.precision.name, declined, _plan(path, call).kernel)
         declined[name] = reason
-    if call.precision == "fp8" and not forced:
-        native = _choose(call._replace(precision="native"), forced, why_not)
+    if (more_exact := precision.more_exact(call.precision)) and not forced:
+        native = _choose(call.with_precision(more_exact), forced, why_not)
         reasons = {
             name: why if why == declined[name] else f"{declined[name]}; in 16 bits, {why}"
             for name, why in native.declined.items()
         }
-        return Explanation(native.path, native.precision, reasons)
-    return Explanation(None, call.precision, declined)
+        return Explanation(native.path, native.precision, reasons, native.kernel)
+    return Explanation(None, call.precision.name, declined)
 
 
 def _fastest(name: str, call: Call, declined: dict[str, str], why_not: _WhyNot) -> str:
@@ -95,7 +109,7 @@ def _route(call: Call, forced: str | None) -> _Route:
 
 def _first_use(call: Call, forced: str | None, device: torch.device) -> _Run:
     route = _route(call, forced)
-    name, served = route.choice.path, call._replace(precision=route.choice.precision)
+    name, served = route.choice.path, call.with_precision(route.choice.precision)
     if name and self_check.is_due(name, served, device):
         if self_check.is_capturing(device):
             return _in_capture(call, forced, device)  # not remembered, as it is second best
@@ -127,6 +141,6 @@ def _follow(choice: Explanation, call: Call, forced: str | None) -> _Run:
         raise UnsupportedCallError(f"{setting}{choice}")
     for name, reason in choice.declined.items():
         stats.warn_once(f"not using {name}: {reason}")
-    if choice.precision != call.precision:
+    if choice.precision != call.precision.name:
         stats.warn_once(f"no FP8 path on {call.chip.arch} for this call; computing in {call.dtype}")
-    return choice.path, paths.load(choice.path), call._replace(precision=choice.precision)
+    return choice.path, _plan(choice.path, call.with_precision(choice.precision))

@@ -52,6 +52,8 @@ def _fact(call: Call, name: str) -> Any:
         return sdpa_serves(call)
     if name == "lead_over_aiter":
         return cost.lead_over_aiter(call)
+    if name == "precision":
+        return call.precision.name
     value = getattr(call.chip if hasattr(call.chip, name) else call, name)
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 

@@ -18,30 +18,32 @@ def operands(call: Call, device: torch.device, ragged: bool = False) -> Operands
     """
     generator = torch.Generator(device).manual_seed(0)
     source: dict[str, Any] = {"generator": generator, "device": device}
-    slots = -(-call.len_k // call.page_size) * call.page_size if call.page_size else call.len_k
+    slots = (
+        -(-call.seqlen_k // call.page_size) * call.page_size if call.page_size else call.seqlen_k
+    )
     q, k, v = (
         torch.randn(call.batch, *shape, dtype=torch.float32, **source)
         for shape in (
-            (call.len_q, call.heads, call.head_dim),
+            (call.seqlen_q, call.heads, call.head_dim),
             (slots, call.kv_heads, call.head_dim),
             (slots, call.kv_heads, call.head_dim_v),
         )
     )
     # A query that meets itself among the last keys makes an online softmax rescale late.
-    peaks = min(_PEAKS, call.len_q, call.len_k)
-    k[0, call.len_k - peaks : call.len_k] = q[0, -peaks:, :: call.group]
+    peaks = min(_PEAKS, call.seqlen_q, call.seqlen_k)
+    k[0, call.seqlen_k - peaks : call.seqlen_k] = q[0, -peaks:, :: call.group]
 
     extras = {}
     if call.varlen:
-        q, extras["cu_seqlens_q"] = _packed(q, call.len_q, ragged)
+        q, extras["cu_seqlens_q"] = _packed(q, call.seqlen_q, ragged)
         if call.page_size:
-            extras["cu_seqlens_k"] = _packed(k[:, :, :0], call.len_k, ragged)[1]
+            extras["cu_seqlens_k"] = _packed(k[:, :, :0], call.seqlen_k, ragged)[1]
             places = torch.randperm(call.batch * slots // call.page_size, **source)
             k, v = (x.view(-1, call.page_size, *x.shape[2:])[places.argsort()] for x in (k, v))
             extras["block_table"] = places.view(call.batch, -1).int()
         else:
-            k, extras["cu_seqlens_k"] = _packed(k, call.len_k, ragged)
-            v = _packed(v, call.len_k, ragged)[0]
+            k, extras["cu_seqlens_k"] = _packed(k, call.seqlen_k, ragged)
+            v = _packed(v, call.seqlen_k, ragged)[0]
     for name, dtype, heads in (
         ("q_descale", call.dtype, call.heads),
         ("k_descale", call.kv_dtype, call.kv_heads),

@@ -11,6 +11,7 @@ from wavepair import paths
 from wavepair.core import settings, stats
 from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_output
 from wavepair.core.devices import Chip
+from wavepair.core.plan import Refusal
 from wavepair.dispatch import accuracy, samples
 
 # Each is at least twice what rounding alone gives on the samples. The LSE's is absolute.
@@ -73,8 +74,8 @@ def sample_of(call: Call) -> Call:
     return call._replace(
         layout="bshd",
         batch=2,
-        len_q=403,
-        len_k=469,
+        seqlen_q=403,
+        seqlen_k=469,
         packed_queries=0,
         heads=2,
         kv_heads=2 if call.kv_heads == call.heads else 1,
@@ -95,7 +96,9 @@ def find_fault(path: paths.OurPath, call: Call, device: torch.device) -> str | N
             # Recycled memory could still hold an earlier check's right answer.
             out = empty_output(trial, inputs).fill_(math.nan)
             try:
-                out, lse = path.run(trial, inputs._replace(out=out))
+                plan = path.plan(trial)
+                assert not isinstance(plan, Refusal), plan
+                out, lse = plan.run(inputs._replace(out=out))
                 result = Result(out.cpu(), None if lse is None else lse.cpu())
             except torch.OutOfMemoryError:  # says nothing about the kernel
                 raise
@@ -110,7 +113,7 @@ def find_fault(path: paths.OurPath, call: Call, device: torch.device) -> str | N
 
 
 def _mismatch(call: Call, result: Result, exact: Result) -> str | None:
-    fp8 = call.precision == "fp8" or call.kv_dtype in FP8_DTYPES
+    fp8 = call.precision.reduced or call.kv_dtype in FP8_DTYPES
     limits = _LIMITS_FP8 if fp8 else _LIMITS_16_BIT
     errors = {
         "output": accuracy.relative_error(result.out, exact.out),

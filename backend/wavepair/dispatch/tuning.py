@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from wavepair.core import settings, stats
-from wavepair.core.call import Call, dtype_name
+from wavepair.core.call import Call, Feature, dtype_name
 from wavepair.core.devices import Chip
 from wavepair.dispatch import tuning_file
 from wavepair.dispatch.tuning_file import Gpu, Route
@@ -35,23 +35,23 @@ def route_of(call: Call) -> Route | None:
     """An unmeasured route for exactly this call, if the file's format can describe it."""
     dtype = dtype_name(call.dtype)
     if (
-        call.lacks("causal", "grouped KV heads", "varlen", "block_table", "precision='fp8'")
+        call.lacks(Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.PAGED, Feature.FP8)
         or dtype not in tuning_file.CHOICES["dtype"]
-        or 0 in (call.batch, call.heads, call.len_q, call.len_k)
+        or 0 in (call.batch, call.heads, call.seqlen_q, call.seqlen_k)
     ):
         return None
     return Route(
         batch=call.batch,
         heads=call.heads,
-        len_q=call.len_q,
-        len_k=call.len_k,
+        len_q=call.seqlen_q,
+        len_k=call.seqlen_k,
         head_dim=call.head_dim,
         head_dim_v=call.head_dim_v,
         causal=call.causal,
         grouped=call.kv_heads != call.heads,
         packing="paged" if call.page_size else "varlen" if call.varlen else "dense",
         dtype=dtype,
-        precision=call.precision,
+        precision=call.precision.name,
         rounding=call.rounding,
         order=[],
     )

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wavepair.core import config, spelling
-from wavepair.core.call import PRECISIONS, ROUNDINGS
+from wavepair.core.call import ROUNDINGS
+from wavepair.core.precision import PRECISIONS
 
 FORMAT = 1
 CHOICES = {

@@ -4,18 +4,19 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
-from wavepair.core.call import Call, Operands, Result
+from wavepair.core.call import Call, Feature
+from wavepair.core.devices import Chip
+from wavepair.core.plan import Plan, Refusal
 
 
 class Path(Protocol):
-    def why_not(self, call: Call) -> str | None:
-        """The reason this path cannot serve the call, or None if it can.
+    features: frozenset[Feature]  # an allow-list: `plan` never sees a call that asks for another
 
-        Each distinct reason is logged once, so a reason never quotes a length.
-        """
+    def check_chip(self, chip: Chip) -> Refusal | None:
+        """Why no call at all could run on this chip, if none could."""
 
-    def run(self, call: Call, operands: Operands) -> Result:
-        """Serves a call that `why_not` accepted."""
+    def plan(self, call: Call) -> Plan | Refusal:
+        """Launches, compiles and allocates nothing: `explain` and routing call it too."""
 
 
 class OurPath(Path, Protocol):
@@ -37,3 +38,9 @@ def load(name: str) -> Path:
 def load_ours(name: str) -> OurPath | None:
     path = load(name)
     return cast(OurPath, path) if hasattr(path, "trials") else None
+
+
+def plan(name: str, call: Call) -> Plan | Refusal:
+    """The one way to ask a path, so that none can accept a feature that it has not heard of."""
+    path = load(name)
+    return path.check_chip(call.chip) or call.lacks(*path.features) or path.plan(call)

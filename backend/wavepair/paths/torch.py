@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -9,13 +10,34 @@ from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from wavepair.core import memory
-from wavepair.core.call import Call, Operands, Result, empty_lse, empty_output
+from wavepair.core.call import Call, Feature, Operands, Result, empty_lse, empty_output
+from wavepair.core.devices import Chip
+from wavepair.core.plan import FunctionPlan, Plan, Refusal
 
 _SCORES_PER_CHUNK = 1 << 26  # bounds the memory of the general form, whatever the lengths
 
+features = frozenset(
+    {
+        Feature.CAUSAL,
+        Feature.GQA,
+        Feature.VARLEN,
+        Feature.PAGED,
+        Feature.WINDOW,
+        Feature.SOFTCAP,
+        Feature.DROPOUT,
+        Feature.ALIBI,
+        Feature.FP8_INPUTS,
+        Feature.NONPOSITIVE_SCALE,
+    }
+)
 
-def why_not(call: Call) -> str | None:
-    return "no support for precision='fp8'" if call.precision == "fp8" else None
+
+def check_chip(chip: Chip) -> None:
+    return None
+
+
+def plan(call: Call) -> Plan | Refusal:
+    return FunctionPlan("sdpa" if sdpa_serves(call) else "chunked", partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -46,10 +68,10 @@ def run(call: Call, operands: Operands) -> Result:
 def sdpa_serves(call: Call) -> bool:
     """Whether one fused SDPA call computes this. Its causal mask aligns top-left."""
     return (
-        call.lacks("causal", "grouped KV heads") is None
+        call.lacks(Feature.CAUSAL, Feature.GQA) is None
         and not call.return_lse
         and call.head_dim == call.head_dim_v
-        and (call.len_q == call.len_k or not call.causal)
+        and (call.seqlen_q == call.seqlen_k or not call.causal)
     )
 
 

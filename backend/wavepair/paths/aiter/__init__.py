@@ -5,23 +5,41 @@ honour different arguments without saying so. This package follows its source as
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wavepair.core import memory
-from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_lse, empty_output
+from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_lse, empty_output
+from wavepair.core.plan import FunctionPlan, Plan, Refusal
 from wavepair.paths.aiter import limits, slots
 from wavepair.paths.aiter.installed import functions
 from wavepair.paths.aiter.installed import why_absent as why_absent
 from wavepair.paths.aiter.installed import why_unavailable as why_unavailable
+from wavepair.paths.aiter.limits import check_chip as check_chip
 
 BF16_CONVERSION = {"rtne": 0, "rtna": 1, "rtz": 2}  # the values of `how_v3_bf16_cvt`
 
+features = frozenset(
+    {
+        Feature.CAUSAL,
+        Feature.GQA,
+        Feature.VARLEN,
+        Feature.PAGED,
+        Feature.WINDOW,
+        Feature.SOFTCAP,
+        Feature.DROPOUT,
+        Feature.ALIBI,
+        Feature.FP8_INPUTS,
+    }
+)
 
-def why_not(call: Call) -> str | None:
-    return limits.why_not(call) or why_unavailable()
+
+def plan(call: Call) -> Plan | Refusal:
+    kernel = "assembly" if limits.uses_assembly(call) else "ck"
+    return limits.why_not(call) or why_unavailable() or FunctionPlan(kernel, partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -60,7 +78,7 @@ def _options(call: Call, operands: Operands) -> dict[str, Any]:
         "softmax_scale": call.scale,
         "causal": call.causal,
         # Its paged function would build a masked kernel for a wider window, and then not find it.
-        "window_size": tuple(-1 if side >= call.len_k else side for side in call.window),
+        "window_size": tuple(-1 if side >= call.seqlen_k else side for side in call.window),
         "alibi_slopes": operands.alibi_slopes,
         "deterministic": call.deterministic,
         "return_lse": call.return_lse,
@@ -70,8 +88,8 @@ def _options(call: Call, operands: Operands) -> dict[str, Any]:
 def _lengths(call: Call, operands: Operands) -> dict[str, Any]:
     return {
         "cu_seqlens_q": operands.cu_seqlens_q,
-        "max_seqlen_q": call.len_q,
-        "max_seqlen_k": call.len_k,
+        "max_seqlen_q": call.seqlen_q,
+        "max_seqlen_k": call.seqlen_k,
     }
 
 
@@ -110,10 +128,16 @@ def _dense_as_varlen(call: Call, operands: Operands) -> Result:
     q, k, v = (x.flatten(0, 1) for x in operands[:3])
     starts = torch.arange(call.batch + 1, dtype=torch.int32, device=q.device)
     packed = Operands(
-        q, k, v, None, starts * call.len_q, starts * call.len_k, alibi_slopes=operands.alibi_slopes
+        q,
+        k,
+        v,
+        None,
+        starts * call.seqlen_q,
+        starts * call.seqlen_k,
+        alibi_slopes=operands.alibi_slopes,
     )
     out, lse = _varlen(call, packed)
-    rows = call.batch, call.len_q
+    rows = call.batch, call.seqlen_q
     return Result(
         out.unflatten(0, rows), None if lse is None else lse.unflatten(1, rows).transpose(0, 1)
     )

@@ -2,33 +2,36 @@
 
 import torch
 
-from wavepair.core.call import FP8_DTYPES, Call
+from wavepair.core.call import FP8_DTYPES, Call, Feature
+from wavepair.core.devices import Chip
 
 OFFSET_LIMIT_BYTES = 1 << 32
 _FP8_DTYPE = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+_ASSEMBLY_FEATURES = Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.FP8_INPUTS
+
+
+def check_chip(chip: Chip) -> str | None:
+    if chip.simulated:
+        return "AITER cannot run in the simulator"
+    if chip.arch not in _FP8_DTYPE:
+        return f"needs a gfx942 or gfx950 GPU, not {chip.arch}"
+    return None
 
 
 def why_not(call: Call) -> str | None:
-    if call.chip.simulated:
-        return "AITER cannot run in the simulator"
-    if call.chip.arch not in _FP8_DTYPE:
-        return f"needs a gfx942 or gfx950 GPU, not {call.chip.arch}"
     return _unsupported(call) or _known_fault(call)
 
 
-def _uses_assembly(call: Call) -> bool:
+def uses_assembly(call: Call) -> bool:
     return (
         call.dtype in (torch.bfloat16, *FP8_DTYPES)
         and (call.head_dim, call.head_dim_v) in ((128, 128), (192, 128))
-        and call.lacks("causal", "grouped KV heads", "varlen", "FP8 inputs") is None
-        and (call.varlen or call.len_q > 128)
+        and call.lacks(*_ASSEMBLY_FEATURES) is None
+        and (call.varlen or call.seqlen_q > 128)
     )
 
 
 def _unsupported(call: Call) -> str | None:
-    for feature in ("precision='fp8'", "softmax_scale <= 0"):
-        if feature in call.features:
-            return f"no support for {feature}"
     if call.dtype in FP8_DTYPES:
         return _unsupported_fp8(call)
     if call.dtype not in (torch.bfloat16, torch.float16):
@@ -37,12 +40,12 @@ def _unsupported(call: Call) -> str | None:
         return "no support for FP8 keys and values under 16-bit queries"
     if call.head_dim % 8 or call.head_dim_v % 8 or max(call.head_dim, call.head_dim_v) > 256:
         return "head dims must be multiples of 8, up to 256"
-    if call.head_dim != call.head_dim_v and not _uses_assembly(call):
+    if call.head_dim != call.head_dim_v and not uses_assembly(call):
         return "unequal head dims are supported only as 192/128, by the assembly kernels"
     if call.softcap and call.alibi:
         return "it has no kernel for softcap together with alibi_slopes"
     rounds_in_software = call.chip.arch == "gfx942" and call.dtype == torch.bfloat16
-    if call.rounding != "rtne" and rounds_in_software and not _uses_assembly(call):
+    if call.rounding != "rtne" and rounds_in_software and not uses_assembly(call):
         return f"rounding={call.rounding!r} would be ignored by the CK kernel for this call"
     return None
 
@@ -54,8 +57,8 @@ def _unsupported_fp8(call: Call) -> str | None:
         return "no support for return_lse with FP8 inputs"
     if call.rounding != "rtne":
         return f"no support for rounding={call.rounding!r} with FP8 inputs"
-    if call.head_dim != 128 or not _uses_assembly(call):
-        return call.lacks("causal", "grouped KV heads", "varlen", "FP8 inputs") or (
+    if call.head_dim != 128 or not uses_assembly(call):
+        return call.lacks(*_ASSEMBLY_FEATURES) or (
             "FP8 inputs of this shape would go to CK, which reads one descale for all heads"
         )
     return None
@@ -63,21 +66,21 @@ def _unsupported_fp8(call: Call) -> str | None:
 
 def _known_fault(call: Call) -> str | None:
     packed = call.varlen or call.softcap > 0
-    if packed and call.len_q == 1 and not (_uses_assembly(call) and call.head_dim == 128):
+    if packed and call.seqlen_q == 1 and not (uses_assembly(call) and call.head_dim == 128):
         return "its CK kernels are wrong for max_seqlen_q=1 (ROCm/aiter#2229)"
     left, right = call.window
     if left == 0:
         return "it mistakes a window_size of 0 for no window"
-    if call.len_k <= right < call.len_q:
+    if call.seqlen_k <= right < call.seqlen_q:
         return "it drops a window_size that is wider than the keys but narrower than the queries"
-    if not call.varlen and call.len_q > call.len_k and (call.causal or right > 0):
+    if not call.varlen and call.seqlen_q > call.seqlen_k and (call.causal or right > 0):
         return "its kernels disagree on rows that see no keys"
     if call.alibi and call.causal and call.return_lse:
         return "its causal alibi_slopes shift each row's scores, and so the LSE"
     # FP8 keys may be repeated for every query head, and FP8 queries have a 16-bit output.
     key_bytes = call.heads if call.dtype in FP8_DTYPES else 2 * call.kv_heads
     if (
-        max(call.len_q * 2 * call.heads, call.len_k * key_bytes) * call.head_dim
+        max(call.seqlen_q * 2 * call.heads, call.seqlen_k * key_bytes) * call.head_dim
         >= OFFSET_LIMIT_BYTES
     ):
         return "a sequence of 4 GB or more overflows its 32-bit offsets"

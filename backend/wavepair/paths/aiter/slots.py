@@ -46,7 +46,7 @@ def pools(k: Tensor, v: Tensor) -> Pools:
 
 def lists(call: Call, pools: Pools, table: Tensor, cu_seqlens_k: Tensor) -> Iterator[SlotList]:
     """For a few sequences at a time, in order. Reads nothing on the host."""
-    longest = min(call.len_k, table.shape[1] * call.page_size)
+    longest = min(call.seqlen_k, table.shape[1] * call.page_size)
     lengths = cu_seqlens_k.diff().clamp(0, longest)
     together = max(1, _MOST_PLACES // longest)
     for first in range(0, call.batch, together):

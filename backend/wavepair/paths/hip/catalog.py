@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from wavepair.core import config
-from wavepair.core.call import FP8_DTYPES, Call, dtype_name
+from wavepair.core.call import FP8_DTYPES, Call, Feature, dtype_name
 
 _CODE_OBJECTS = Path(__file__).parents[2] / "code_objects"
 STRIPS = 8  # to a tile; kernels/common/tile.h
@@ -36,14 +36,14 @@ class Kernel:
         return _CODE_OBJECTS / f"{self.code_object}.hsaco"
 
     def why_not(self, call: Call) -> str | None:
-        if self.fp8 and call.precision != "fp8" and call.dtype not in FP8_DTYPES:
+        if self.fp8 and not call.precision.reduced and call.dtype not in FP8_DTYPES:
             return f"the {self.arch} kernel is for precision='fp8'"
         for dtype in (call.dtype, call.kv_dtype) if self.fp8 else (call.dtype,):
             if (name := dtype_name(dtype)) not in self.dtypes:
                 return f"no {self.arch} kernel for {name}"
         if [call.head_dim, call.head_dim_v] not in self.head_dims:
             return f"no {self.arch} kernel for head dims {call.head_dim}/{call.head_dim_v}"
-        return call.lacks(*self.features)
+        return call.lacks(*map(Feature, self.features))
 
 
 @cache

@@ -26,7 +26,7 @@ def lead_over_aiter(call: Call) -> float:
 
 def _our_cycles(kernel: Kernel, call: Call) -> float:
     costs, grid = config.table("forecast")["ours"], schedule.grid(kernel, call)
-    lengths = _lengths(call) if call.varlen else [(call.len_q, call.len_k)]
+    lengths = _lengths(call) if call.varlen else [(call.seqlen_q, call.seqlen_k)]
     jobs: list[_Job] = []
     for strips, blocks in schedule.tiles_of_head(kernel, call, lengths):
         block = costs["block" if strips > STRIPS // 2 else "lone_block"]
@@ -69,10 +69,10 @@ def _aiter_cycles(call: Call) -> float:
 
 def _lengths(call: Call) -> list[tuple[int, int]]:
     """The host knows only the longest and the total. The rest are taken to have equal shares."""
-    longest = min(call.len_q, call.all_queries)
+    longest = min(call.seqlen_q, call.all_queries)
     queries = min(longest, (call.all_queries - longest) // max(1, call.batch - 1))
-    lengths = [(queries, max(1, call.len_k - longest + queries))] * call.batch
-    lengths[call.batch // 2] = longest, call.len_k
+    lengths = [(queries, max(1, call.seqlen_k - longest + queries))] * call.batch
+    lengths[call.batch // 2] = longest, call.seqlen_k
     return lengths
 
 

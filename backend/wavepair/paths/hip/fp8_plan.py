@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from wavepair.core import settings
 from wavepair.core.call import FP8_DTYPES, Call, Operands
 from wavepair.core.memory import span_bytes
 from wavepair.paths.hip import manifest, packing, schedule
@@ -44,8 +43,8 @@ def _batches(call: Call, operands: Operands) -> Iterator[tuple[Call, Operands]]:
         yield call, operands
         return
     assert starts_q is not None and starts_k is not None
-    call = call._replace(len_k=max(1, min(call.len_k, table.shape[1] * call.page_size)))
-    sequence_bytes = call.len_k * call.kv_heads * (call.head_dim + call.head_dim_v)
+    call = call._replace(seqlen_k=max(1, min(call.seqlen_k, table.shape[1] * call.page_size)))
+    sequence_bytes = call.seqlen_k * call.kv_heads * (call.head_dim + call.head_dim_v)
     step = max(1, MOST_GATHERED_BYTES // sequence_bytes)
     for first in range(0, call.batch, step):
         end = min(first + step, call.batch)
@@ -88,7 +87,7 @@ def _attend(kernel: Kernel, call: Call, packed: packing.Packed) -> list[Launch]:
         "attention",
         head_dim=call.head_dim,
         paged=paged,
-        p_form="lean" if settings.lean_p() else "exact",
+        p_form="lean" if call.precision.lean_p else "exact",
     )
     attention = packed.launch(name, packed.arguments.workgroups, kernel.threads)
     return [attention, *packed.merges(_name(kernel, call, "combine"))]
@@ -105,7 +104,7 @@ class _Workspace:
     def __init__(self, kernel: Kernel, call: Call, operands: Operands) -> None:
         self._packed_rows = call.varlen and not call.page_size
         batch = () if self._packed_rows else (call.batch,)
-        rows = call.len_k if call.page_size else operands.k.shape[-3]
+        rows = call.seqlen_k if call.page_size else operands.k.shape[-3]
         self._blocks = rows // kernel.block_keys + (call.batch if self._packed_rows else 1)
 
         def empty(rows: int, channels: int, dtype: torch.dtype) -> Tensor:
@@ -116,7 +115,7 @@ class _Workspace:
         self._v = empty(rows, call.head_dim_v, torch.uint8)
         self._scales = empty(self._blocks, 1, torch.int32)
         self._means = None
-        if settings.removes_mean_key():
+        if call.precision.smooth_k:
             self._means = operands.k.new_empty((call.batch, 1, call.kv_heads, call.head_dim))
 
     def quantize(self, call: Call, packed: packing.Packed) -> list[Launch]:
@@ -126,7 +125,7 @@ class _Workspace:
         if self._packed_rows:
             arguments.scales.batch_stride = arguments.scales.row_stride
         arguments.k.rows = arguments.v.rows = arguments.k8.rows
-        arguments.rotates = settings.rotates_fp8()
+        arguments.rotates = call.precision.rotate
 
         result = []
         heads = call.batch * call.kv_heads

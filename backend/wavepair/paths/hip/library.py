@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wavepair.paths.hip.plan import Launch
+from wavepair.paths.hip.launches import Launch
 
 # Result type, then parameter types, from hip_runtime_api.h.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {

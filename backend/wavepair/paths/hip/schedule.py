@@ -100,7 +100,7 @@ def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
     heads, tiles_per_head = _numbering(kernel, call)
     tiles = heads * tiles_per_head
     if equal:  # the last round is partly filled
-        blocks = [_ceil_div(call.len_k, kernel.block_keys)]
+        blocks = [_ceil_div(call.seqlen_k, kernel.block_keys)]
         split = splits.of_first_tiles(kernel, blocks, tiles % units, units)
         return tiles - split.tiles, split
     if not splits.worth_dealing(tiles, units):
@@ -109,7 +109,7 @@ def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
     # Causal tiles end short, and it is the first that may outlast the rest. After a long prefix
     # they are nearly equal.
     blocks = _blocks(kernel, call)
-    whole = _in_full_rounds(blocks, heads, call.chip) if call.len_k >= 2 * call.len_q else 0
+    whole = _in_full_rounds(blocks, heads, call.chip) if call.seqlen_k >= 2 * call.seqlen_q else 0
     return whole * heads, splits.of_first_tiles(kernel, blocks[whole:], heads, units)
 
 
@@ -132,7 +132,7 @@ def _numbering(kernel: Kernel, call: Call) -> tuple[int, int]:
     """KV heads, and the tiles of each, as in kernels/common/tile.h."""
     if call.varlen:
         return call.kv_heads, _first_tile(kernel, call, call.batch, call.all_queries)
-    return call.batch * call.kv_heads, _ceil_div(_strips(kernel, call, call.len_q), STRIPS)
+    return call.batch * call.kv_heads, _ceil_div(_strips(kernel, call, call.seqlen_q), STRIPS)
 
 
 def _first_tile(kernel: Kernel, call: Call, sequence: int, first_row: int) -> int:
@@ -147,7 +147,7 @@ def _strips(kernel: Kernel, call: Call, queries: int) -> int:
 def _blocks(kernel: Kernel, call: Call) -> list[int]:
     """For each tile of a KV head. Packed sequences are taken to be alike, with the most keys."""
     queries = call.all_queries // call.batch
-    lengths = [(queries, call.len_k)] * (call.batch if call.varlen else 1)
+    lengths = [(queries, call.seqlen_k)] * (call.batch if call.varlen else 1)
     return [tile.blocks for tile in tiles_of_head(kernel, call, lengths)]
 
 

@@ -6,34 +6,34 @@ Triton is imported only when a call reaches this path.
 import os
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from wavepair.core.call import FP8_DTYPES, Call, Operands, Result
+from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result
+from wavepair.core.devices import Chip
+from wavepair.core.plan import FunctionPlan, Plan, Refusal
 from wavepair.paths.triton import tiles
 
 _OLDEST_TRITON = (3, 6)
-_FEATURES = (
-    "causal",
-    "grouped KV heads",
-    "varlen",
-    "block_table",
-    "window_size",
-    "softcap",
-    "precision='fp8'",
-    "FP8 inputs",
+
+features = frozenset(
+    {
+        Feature.CAUSAL,
+        Feature.GQA,
+        Feature.VARLEN,
+        Feature.PAGED,
+        Feature.WINDOW,
+        Feature.SOFTCAP,
+        Feature.FP8,
+        Feature.FP8_INPUTS,
+    }
 )
 
 
-def why_not(call: Call) -> str | None:
-    return (
-        _why_not_here(call)
-        or call.lacks(*_FEATURES)
-        or _why_not_types(call)
-        or _why_not_grid(call)
-        or _why_no_triton()
-    )
+def plan(call: Call) -> Plan | Refusal:
+    refusal = _why_not_types(call) or _why_not_grid(call) or _why_no_triton()
+    return refusal or FunctionPlan(kernel_name(call), partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -43,7 +43,7 @@ def run(call: Call, operands: Operands) -> Result:
 def kernel_name(call: Call) -> str:
     """Each set of types and features is compiled apart."""
     shape = f"{str(call.dtype).removeprefix('torch.')} {call.head_dim}/{call.head_dim_v}"
-    return f"[{', '.join([shape, *call.features, *['return_lse'] * call.return_lse])}]"
+    return f"[{', '.join([shape, *sorted(call.features), *['return_lse'] * call.return_lse])}]"
 
 
 def trials(sample: Call) -> list[Call]:
@@ -57,8 +57,7 @@ def _runner() -> Callable[[Call, Operands], Result]:
     return kernels.run
 
 
-def _why_not_here(call: Call) -> str | None:
-    chip = call.chip
+def check_chip(chip: Chip) -> Refusal | None:
     if chip.is_nvidia_gpu:
         return None if int(chip.arch[3:]) >= 80 else f"{chip.arch} is older than sm_80"
     if chip.is_amd_gpu:
@@ -73,10 +72,10 @@ def _why_not_types(call: Call) -> str | None:
     if call.dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
         return f"no support for {call.dtype}"
     fp8_inputs = call.kv_dtype in FP8_DTYPES
-    step = 32 if call.precision == "fp8" or call.dtype in FP8_DTYPES else 16
+    step = 32 if call.precision.reduced or call.dtype in FP8_DTYPES else 16
     if any(dim % step or dim > 256 for dim in (call.head_dim, call.head_dim_v)):
         return f"head dims must be multiples of {step}, up to 256"
-    if fp8_inputs or call.precision == "fp8":
+    if fp8_inputs or call.precision.reduced:
         native = tiles.fp8_dtype(call.chip)
         if native is None:
             return f"no FP8 on {call.chip.arch}"
@@ -90,9 +89,9 @@ def _why_not_types(call: Call) -> str | None:
 def _why_not_grid(call: Call) -> str | None:
     """A varlen grid is sized by `max_seqlen_*`, so few tokens can ask for a huge one."""
     rows = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v)).rows
-    programs = call.all_heads * -(-call.len_q // rows)
-    if call.precision == "fp8" and call.kv_dtype not in FP8_DTYPES:
-        programs += 2 * call.batch * call.kv_heads * -(-call.len_k // tiles.BLOCK)
+    programs = call.all_heads * -(-call.seqlen_q // rows)
+    if call.precision.reduced and call.kv_dtype not in FP8_DTYPES:
+        programs += 2 * call.batch * call.kv_heads * -(-call.seqlen_k // tiles.BLOCK)
     # HIP counts a grid's threads in 32 bits, and a program has up to 512.
     limit = 1 << (31 if call.chip.is_nvidia_gpu else 23)
     if programs >= limit:

@@ -5,8 +5,8 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from wavepair.core import memory, settings, stats
-from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_output
+from wavepair.core import memory, stats
+from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_output
 from wavepair.paths.triton import portable
 from wavepair.paths.triton.launch import CompileError, Strides
 from wavepair.paths.triton.numerics import INTERPRETED
@@ -20,9 +20,9 @@ def run(call: Call, operands: Operands) -> Result:
     q, k, v = operands[:3]
     out = empty_output(call, operands)
     unrotated = False
-    if call.precision == "fp8" and call.kv_dtype not in FP8_DTYPES:  # the keys get quantized
-        unrotated = not settings.rotates_fp8()
-        if settings.removes_mean_key():
+    if call.precision.reduced and call.kv_dtype not in FP8_DTYPES:  # the keys get quantized
+        unrotated = not call.precision.rotate
+        if call.precision.smooth_k:
             stats.warn_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
     plan = _plan(call, unrotated, q.stride(), k.stride(), v.stride(), out.stride())
     addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
@@ -63,7 +63,7 @@ def _suits_hopper(call: Call) -> bool:
     return (
         call.chip.arch == "sm_90"
         and call.head_dim == call.head_dim_v == 128
-        and call.lacks("causal", "grouped KV heads", "precision='fp8'") is None
+        and call.lacks(Feature.CAUSAL, Feature.GQA, Feature.FP8) is None
         and not (INTERPRETED or _hopper_failed)
     )
 

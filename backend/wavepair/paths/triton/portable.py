@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wavepair.core import settings, stats
+from wavepair.core import stats
 from wavepair.core.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
 from wavepair.paths.triton import quantize, tiles
 from wavepair.paths.triton.launch import Constants, Kernel, Pages, Rows, Table, rows
@@ -44,7 +44,7 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
         for x in (operands.q_descale, operands.k_descale, operands.v_descale)
     ]
     kernel, matrix_dtype, tile_rows = _plan(call)
-    if matrix_dtype in FP8_DTYPES and "WAVEPAIR_FP8_P" in settings.given() and settings.lean_p():
+    if matrix_dtype in FP8_DTYPES and call.precision.p == "lean":
         stats.warn_once("the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact")
     if matrix_dtype != call.dtype:
         quantized = quantize.quantize(call, operands, matrix_dtype, call.kv_dtype in FP8_DTYPES)
@@ -53,11 +53,11 @@ def run(call: Call, operands: Operands, out: Tensor) -> Result:
     lse = empty_lse(operands.q) if call.return_lse else None
     left, right = call.window[0], 0 if call.causal else call.window[1]
     kernel.launch(
-        out.device, call.batch * call.heads * -(-call.len_q // tile_rows),
+        out.device, call.batch * call.heads * -(-call.seqlen_q // tile_rows),
         *map(rows, tensors), rows(out), *descales,
         None if lse is None else Table(lse, 0 if call.varlen else lse.stride(0), lse.stride(-2), 1),
         operands.cu_seqlens_q, operands.cu_seqlens_k, _pages(call, operands),
-        call.len_q, call.heads, call.group,
+        call.seqlen_q, call.heads, call.group,
         float(call.scale), float(call.softcap), left, right,
     )  # fmt: skip
     return Result(out, lse)
@@ -73,7 +73,7 @@ def _pages(call: Call, operands: Operands) -> Pages | None:
 @lru_cache(maxsize=4096)
 def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
     """The kernel, the type that it multiplies in, and the rows of its tile."""
-    dtype = (call.precision == "fp8" and tiles.fp8_dtype(call.chip)) or call.dtype
+    dtype = (call.precision.reduced and tiles.fp8_dtype(call.chip)) or call.dtype
     tile = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
     side = tiles.fp8_matrix_side(call.chip) if dtype in FP8_DTYPES else None
     lead = 1 << (call.head_dim.bit_length() - 1)

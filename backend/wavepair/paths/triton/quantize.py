@@ -18,7 +18,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wavepair.core import settings
 from wavepair.core.call import Call, Operands
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides, rows
 from wavepair.paths.triton.numerics import convert, dot, steps
@@ -36,7 +35,11 @@ class Quantized(NamedTuple):
 
 def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -> list[Quantized]:
     """Q, K and V; or Q alone and not rotated, for keys that are FP8 already. Nothing is paged."""
-    sizes = (call.len_q, call.heads), (call.len_k, call.kv_heads), (call.len_k, call.kv_heads)
+    sizes = (
+        (call.seqlen_q, call.heads),
+        (call.seqlen_k, call.kv_heads),
+        (call.seqlen_k, call.kv_heads),
+    )
     results, arguments = [], list[Any]()
     for x, (length, heads) in zip([operands.q] if only_q else operands[:3], sizes, strict=False):
         data = x.new_empty(x.shape, dtype=dtype)
@@ -45,11 +48,11 @@ def quantize(call: Call, operands: Operands, dtype: torch.dtype, only_q: bool) -
         arguments += rows(x), rows(data), descale
     arguments += [None] * (9 - len(arguments))
     jobs = [result.descale.numel() for result in results]
-    rotation = math.gcd(call.head_dim, 128) if settings.rotates_fp8() and not only_q else 0
+    rotation = math.gcd(call.head_dim, 128) if call.precision.rotate and not only_q else 0
     types = f"{call.dtype} {call.varlen} {only_q}"
     _kernel(types, dtype, call.head_dim, call.head_dim_v, rotation).launch(
         operands.q.device, sum(jobs), *arguments, operands.cu_seqlens_q, operands.cu_seqlens_k,
-        call.len_q, call.len_k, call.heads, call.kv_heads, jobs[0],
+        call.seqlen_q, call.seqlen_k, call.heads, call.kv_heads, jobs[0],
     )  # fmt: skip
     return results
 
@@ -63,9 +66,9 @@ class BlockQuantizer:
     """
 
     def __init__(self, call: Call, k: Strides, v: Strides) -> None:
-        jobs = call.batch * call.kv_heads * -(-call.len_k // BLOCK)
+        jobs = call.batch * call.kv_heads * -(-call.seqlen_k // BLOCK)
         self._bytes = SCRATCH_BYTES + jobs * (2 * BLOCK * 128 + 8)
-        self._k, self._v = (*k[:3], call.len_k), (*v[:3], call.len_k)
+        self._k, self._v = (*k[:3], call.seqlen_k), (*v[:3], call.seqlen_k)
         self._counts = call.kv_heads, jobs
         self._programs = min(jobs, 2 * call.chip.compute_units)  # as many as fit at once
         self._kernel = _blocks_kernel(call.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavepair.core import config, settings
+from wavepair.core import config
 from wavepair.core.call import Call, Operands, Result, empty_lse
 from wavepair.paths.triton.hopper import kernel, layouts
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel, Rows, Strides
@@ -32,18 +32,17 @@ class Plan:
     """Serves one call on tensors of given strides. It precomputes all it can, for host time."""
 
     def __init__(self, call: Call, q: Strides, k: Strides, v: Strides, out: Strides) -> None:
-        self._q, self._out = ((*x[:3], call.len_q) for x in (q, out))
-        self._k, self._v = ((*x[:3], call.len_k) for x in (k, v))
-        fp8, self._lse = call.precision == "fp8", call.return_lse
-        self._exact, self._lean = (
-            _kernel(call.dtype, call.causal, call.return_lse, fp8, lean) for lean in (False, fp8)
-        )
-        tiles = call.batch * call.heads * -(-call.len_q // (2 * layouts.ROWS.value))
+        self._q, self._out = ((*x[:3], call.seqlen_q) for x in (q, out))
+        self._k, self._v = ((*x[:3], call.seqlen_k) for x in (k, v))
+        fp8, self._lse = call.precision.reduced, call.return_lse
+        lean = fp8 and call.precision.lean_p
+        self._kernel = _kernel(call.dtype, call.causal, call.return_lse, fp8, lean)
+        tiles = call.batch * call.heads * -(-call.seqlen_q // (2 * layouts.ROWS.value))
         self._programs = min(call.chip.compute_units, (tiles + 1) // 2 if call.causal else tiles)
         self._quantize = BlockQuantizer(call, k, v) if fp8 else None
         self._problem = (
-            call.len_q,
-            call.len_k,
+            call.seqlen_q,
+            call.seqlen_k,
             call.batch,
             call.heads,
             call.group,
@@ -53,12 +52,11 @@ class Plan:
 
     def __call__(self, operands: Operands, out: Tensor) -> Result:
         q, k, v = operands[:3]
-        device, chosen = q.device, self._exact
+        device, chosen = q.device, self._kernel
         keys: tuple[Any, ...]
         if self._quantize:
             scratch = self._quantize(k, v, device)
             keys = scratch, None
-            chosen = self._lean if settings.lean_p() else self._exact
         else:
             scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
             keys = Rows(k, *self._k), Rows(v, *self._v)
