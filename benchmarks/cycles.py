@@ -28,10 +28,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
     try:
-        chip = timing.parameters(options.arch, **dict(options.set))
+        chip = timing.parameters(options.arch, options.cautious, **dict(options.set))
     except ValueError as error:
         parser.error(str(error))
-    if options.record and (options.set or options.case):
+    if options.record and (options.set or options.case or options.cautious):
         parser.error("--record takes whole groups, under the model's own parameters")
     cases = _chosen(options)
     if not cases:
@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.profile or options.timeline:
         _look_into(cases[0], chip, options)
         return
+    both = options.both or options.record
+    cautious = timing.parameters(options.arch, True, **dict(options.set)) if both else None
     if options.full_run:
         results = list(rows.against_full_runs(options.arch, chip))
         sections = {"full-run": tables.markdown(results)}
@@ -48,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         results = list(rows.sensitivity(cases, chip))
         sections = {"sensitivity": tables.of_sensitivity(results)}
     else:
-        results = [rows.measure(case, chip) for case in cases]
+        results = [rows.measure(case, chip, cautious) for case in cases]
         groups = groupby(results, lambda row: row["group"])
         sections = {name: tables.of_cases(list(group)) for name, group in groups}
 
@@ -57,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.json:
         print(json.dumps(results, indent=1))
     else:
-        print("\n\n".join(f"{name} (modelled)\n\n{table}" for name, table in sections.items()))
+        label = "cautious" if options.cautious else "best fit"
+        label += ", cautious in brackets" * ("cautious_busy" in results[0])
+        print("\n\n".join(f"{x} (modelled, {label})\n\n{table}" for x, table in sections.items()))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--case", nargs="+", metavar="PATTERN", help="cases by name, such as '*-rtz'")
     add("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="parameters")
     add("--record", action="store_true", help=f"update {MANUAL.name} and {RECORDED.name}")
+    table = parser.add_mutually_exclusive_group().add_argument
+    table("--cautious", action="store_true", help="use the cautious table, not the best fit")
+    table("--both", action="store_true", help="add the cautious table's figures to each row")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--sensitivity", action="store_true", help="halve and double each assumed parameter")
     mode("--full-run", action="store_true", help="check the extrapolation on small calls")
@@ -109,6 +116,7 @@ def _record(arch: str, results: Sequence[Row], sections: dict[str, str]) -> None
         loops = [row for row in results if row["group"] == "loops" and "cycles" in row]
         recorded = json.loads(RECORDED.read_text())
         recorded[arch] = {row["case"]: row["cycles"] for row in loops}
+        recorded[f"{arch} cautious"] = {row["case"]: row["cautious_cycles"] for row in loops}
         RECORDED.write_text(json.dumps(recorded, indent=2) + "\n")
 
 

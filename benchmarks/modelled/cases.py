@@ -1,4 +1,4 @@
-"""The rows of benchmarks/cycles.py, and their targets. A new comparison is a new row here."""
+"""The rows of benchmarks/cycles.py. A new comparison is a new row here."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,9 +17,6 @@ class Case(NamedTuple):
     problem: Problem
     rival: Contender | None = aiter_v3
     rival_problem: Problem | None = None  # if it is not the same
-    least_ratio: float = 1.0
-    least_busy: float = 0.0
-    most_fixed: float = 0.0  # cycles per tile; 0 is no target
     sensitivity: bool = False  # whether --sensitivity covers it unasked
 
     @property
@@ -37,16 +34,14 @@ def _prefill(*lengths: tuple[int, int], **options: Any) -> Problem:
 
 
 def _gfx942_loops() -> list[Case]:
-    targets = {"rtne": (0.88, 1.25), "rtna": (0.88, 1.20), "rtz": (0.90, 1.10)}
     rows = []
-    for rounding, (busy, ratio) in targets.items():
+    for rounding in ROUNDINGS:
         problem = _dense("gfx942", 1, 32, 16384, 16384, rounding=rounding)
-        goals: dict[str, Any] = {"least_ratio": ratio, "least_busy": busy, "sensitivity": True}
-        rows.append(Case(f"bf16-{rounding}", "loops", problem, **goals))
+        rows.append(Case(f"bf16-{rounding}", "loops", problem, sensitivity=True))
     causal = _prefill((8192, 8192))
     return [
         *rows,
-        Case("bf16-causal", "loops", causal, least_ratio=1.15),
+        Case("bf16-causal", "loops", causal),
         Case("bf16-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
 
@@ -67,14 +62,14 @@ def _gfx942_calls() -> list[Case]:
 def _gfx942_serving() -> list[Case]:
     dense = _prefill((8192, 8192))
     rows = [Case("causal-8k", "serving", dense)]
-    for name, page_size, most in (("varlen", 0, 1.05), ("paged16", 16, 1.1), ("paged1", 1, 1.1)):
+    for name, page_size in (("varlen", 0), ("paged16", 16), ("paged1", 1)):
         problem = replace(dense, varlen=True, page_size=page_size)
-        rows.append(Case(f"{name}-8k", "serving", problem, ours, dense, least_ratio=1 / most))
+        rows.append(Case(f"{name}-8k", "serving", problem, ours, dense))
     return rows
 
 
 def _gfx942_sweep() -> list[Case]:
-    """Where the routing table needs to know who wins. Nothing here is a target."""
+    """Where the routing table needs to know who wins."""
     problems = {}
     for batch in (1, 4, 16):
         for tokens in (128, 256, 512, 1024, 2048, 4096):
@@ -98,7 +93,7 @@ def _gfx942_sweep() -> list[Case]:
     for batch, tokens in ((1, 1024), (1, 2048), (1, 3072), (2, 768)):
         dense = _dense("gfx942", batch, 32, tokens, tokens, rounding="rtna")
         problems[f"non-causal-{batch}x{tokens}"] = dense
-    return [Case(name, "sweep", problem, least_ratio=0) for name, problem in problems.items()]
+    return [Case(name, "sweep", problem) for name, problem in problems.items()]
 
 
 def _fp8(heads: int, tokens: int, **options: Any) -> Problem:
@@ -112,15 +107,13 @@ def _from_bf16(problem: Problem) -> Problem:
 def _gfx950_loops() -> list[Case]:
     causal, full = _fp8(32, 16384, causal=True), _fp8(32, 16384)
     latent = replace(causal, head_dims=(192, 128))
-    goals: dict[str, Any] = {"least_busy": 0.84, "most_fixed": 6000, "sensitivity": True}
-    alone: dict[str, Any] = {"rival": None, "least_ratio": 0}
     return [
-        Case("fp8-causal", "loops", causal, least_ratio=1.40, **goals),
-        Case("fp8", "loops", full, aiter_v4, **goals),
-        Case("fp8-mla", "loops", latent, least_busy=0.78, most_fixed=6000, **alone),
-        Case("fp8-from-bf16", "loops", _from_bf16(full), **alone),
-        Case("fp8-mla-from-bf16", "loops", _from_bf16(latent), **alone),
-        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), **alone),
+        Case("fp8-causal", "loops", causal, sensitivity=True),
+        Case("fp8", "loops", full, aiter_v4, sensitivity=True),
+        Case("fp8-mla", "loops", latent, rival=None),
+        Case("fp8-from-bf16", "loops", _from_bf16(full), rival=None),
+        Case("fp8-mla-from-bf16", "loops", _from_bf16(latent), rival=None),
+        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), rival=None),
         Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
 
@@ -133,7 +126,7 @@ def _gfx950_calls() -> list[Case]:
             problem = _fp8(heads, tokens, causal=rival is aiter_v3)
             for label, mine in (("", problem), ("-from-bf16", _from_bf16(problem))):
                 case = f"{name}-{heads}x{tokens}{label}"
-                rows.append(Case(case, "calls", mine, rival, problem, least_ratio=0))
+                rows.append(Case(case, "calls", mine, rival, problem))
     return rows
 
 

@@ -13,12 +13,26 @@ from modelled.problem import Contender, Problem
 Row = dict[str, Any]
 
 
-def measure(case: Case, chip: Parameters) -> Row:
-    """`ratio` is the rival's cycles over ours, for equal work."""
-    row: Row = {"case": case.name, "group": case.group, "busy": None, "ratio": None}
-    sides: dict[str, tuple[Contender, Problem]] = {"": (ours, case.problem)}
+def measure(case: Case, chip: Parameters, cautious: Parameters | None = None) -> Row:
+    """With a second table, each figure comes again as `cautious_<name>`."""
+    row: Row = {"case": case.name, "group": case.group} | _figures(case, chip)
+    if cautious:
+        again = _figures(case, cautious).items()
+        row |= {f"cautious_{name}": value for name, value in again if name != "skipped"}
     if case.rival:
         row["rival"] = case.rival.name
+    if "skipped" not in row:
+        row["routed_to"] = ours.default_path(case.problem)
+        if case.group == "sweep" and not case.problem.fp8:
+            row["forecast"] = ours.forecast_ratio(case.problem)
+    return row
+
+
+def _figures(case: Case, chip: Parameters) -> Row:
+    """`ratio` is the rival's cycles over ours, for equal work."""
+    row: Row = {"busy": None, "ratio": None}
+    sides: dict[str, tuple[Contender, Problem]] = {"": (ours, case.problem)}
+    if case.rival:
         sides["rival_"] = case.rival, case.rival_problem or case.problem
     for prefix, (contender, problem) in sides.items():
         if reason := contender.why_not(problem):
@@ -26,17 +40,9 @@ def measure(case: Case, chip: Parameters) -> Row:
             continue
         figures = (_loop if case.times_loop else _call)(contender, problem, chip)
         row |= {prefix + name: value for name, value in figures.items()}
-    if "skipped" not in row:
-        row["ratio"] = _ratio(case, chip) if case.rival else None
-        row["routed_to"] = ours.default_path(case.problem)
-        if case.group == "sweep" and not case.problem.fp8:
-            row["forecast"] = ours.forecast_ratio(case.problem)
-        ahead = not case.rival or row["ratio"] >= case.least_ratio
-        row["met"] = ahead and row["busy"] >= case.least_busy
-        if case.most_fixed:
-            row["met"] &= row["fixed_cycles"] <= case.most_fixed
-            row["target_fixed_cycles"] = case.most_fixed
-    return row | {"target_busy": case.least_busy, "target_ratio": case.least_ratio}
+    if case.rival and "skipped" not in row:
+        row["ratio"] = _ratio(case, chip)
+    return row
 
 
 def sensitivity(cases: Sequence[Case], chip: Parameters) -> Iterator[Row]:

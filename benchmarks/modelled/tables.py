@@ -8,12 +8,12 @@ from typing import Any
 from modelled.rows import Row
 
 _LOOP_COLUMNS = (
-    *("case", "busy", "rival_busy", "ratio", "target", "met", "cycles", "fixed_cycles"),
-    *("rival_fixed_cycles", "bytes_per_mfma", "rival_bytes_per_mfma"),
+    *("case", "busy", "rival_busy", "ratio", "cycles", "fixed_cycles", "rival_fixed_cycles"),
+    *("bytes_per_mfma", "rival_bytes_per_mfma", "skipped"),
 )
-_CALL_COLUMNS = ("case", "cycles", "rival_cycles", "busy", "ratio", "target", "met")
-_SWEEP_COLUMNS = (*_CALL_COLUMNS[:-2], "routed_to")
-_FORECAST_COLUMNS = (*_CALL_COLUMNS[:-2], "forecast", "routed_to")
+_CALL_COLUMNS = (
+    *("case", "cycles", "rival_cycles", "busy", "ratio", "forecast", "routed_to", "skipped"),
+)
 _NOTABLE_CHANGE = 0.01
 
 
@@ -30,13 +30,9 @@ def markdown(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
 def of_cases(rows: Sequence[Row]) -> str:
     """Rows of one group."""
     is_loop = any("fixed_cycles" in row or "rival_fixed_cycles" in row for row in rows)
-    has_targets = any(row["target_ratio"] for row in rows)
-    columns: Sequence[str] = (
-        _LOOP_COLUMNS if is_loop else _CALL_COLUMNS if has_targets else _SWEEP_COLUMNS
-    )
-    if any("forecast" in row for row in rows):
-        columns = _FORECAST_COLUMNS
-    return markdown([row | _in_words(row) for row in rows], columns)
+    shown = [row | _in_words(row) for row in rows]
+    columns = _LOOP_COLUMNS if is_loop else _CALL_COLUMNS
+    return markdown(shown, [name for name in columns if any(row.get(name) for row in shown)])
 
 
 def of_sensitivity(rows: Sequence[Row]) -> str:
@@ -57,12 +53,10 @@ def replace_in(page: Path, label: str, table: str) -> None:
 
 
 def _in_words(row: Row) -> Row:
-    goals = [f"{x} {row[f'target_{x}']:.3g}" for x in ("busy", "ratio") if row[f"target_{x}"]]
-    if most := row.get("target_fixed_cycles"):
-        goals.append(f"fixed {most:,}")
     words = {
-        "target": ", ".join(goals),
-        "met": row.get("skipped") or (row["met"] if goals else None),
+        name: f"{_cell(row[name])} ({_cell(row[f'cautious_{name}'])})"
+        for name in ("busy", "rival_busy", "ratio", "cycles", "rival_cycles")
+        if row.get(f"cautious_{name}")
     }
     for side in ("", "rival_"):
         if f"{side}lds_bytes_per_mfma" in row:
@@ -72,8 +66,6 @@ def _in_words(row: Row) -> Row:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "**no**"
     if isinstance(value, float):
         return f"{value:.3f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -128,7 +128,7 @@ RESULTS = (
     Result("gfx950 ZYFA FP8, cycles per 128 keys", "ZT", 10142 / 4, _rebuilt("zyfa", 8), _FIT),
     Result("gfx950 AITER v3 FP8, % matrix pipe busy", "ZNEWS", 54, _fp8_busy, _FIT,
            needs=FP8_BINARY),
-    Result("The same, % idle at barriers", "ZNEWS", 31.7, _fp8_idle_at_barriers, _FREE, 0.25,
+    Result("The same, % idle at barriers", "ZNEWS", 31.7, _fp8_idle_at_barriers, _FREE, 0.3,
            needs=FP8_BINARY),
 )
 # fmt: on

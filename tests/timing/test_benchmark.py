@@ -11,20 +11,25 @@ from modelled import aiter_v3, estimate, full_run, ours, tables
 from modelled.cases import CASES
 from modelled.problem import EMPTY, Problem, inputs
 
+RELEASED = cycles.RECORDED.with_name("released_cycles.json")  # b48b080's kernels
 LOOPS = [case for cases in CASES.values() for case in cases if case.group == "loops"]
 CONTENDERS = pytest.mark.parametrize("contender", [ours, aiter_v3], ids=lambda x: x.name)
 RAGGED = ((600, 600), (40, 300))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", LOOPS, ids=lambda case: case.name)
-def test_no_loop_is_2_percent_slower_than_recorded(case):
+@pytest.mark.parametrize("cautious", [False, True], ids=["best-fit", "cautious"])
+@pytest.mark.parametrize("case", LOOPS, ids=lambda case: f"{case.problem.arch}-{case.name}")
+def test_no_loop_is_slower_than_recorded_or_than_the_release(case, cautious):
     arch = case.problem.arch
-    recorded = json.loads(cycles.RECORDED.read_text()).get(arch, {})
+    table = f"{arch} cautious" if cautious else arch
+    recorded, released = (json.loads(x.read_text())[table] for x in (cycles.RECORDED, RELEASED))
     if case.name not in recorded and (reason := ours.why_not(case.problem)):
         pytest.skip(reason)
-    loop = estimate.loop(ours, case.problem, timing.parameters(arch))
+    loop = estimate.loop(ours, case.problem, timing.parameters(arch, cautious))
     assert loop.cycles <= 1.02 * recorded[case.name]
+    if case.name in released:
+        assert loop.cycles <= 1.01 * released[case.name]
 
 
 @pytest.mark.slow

@@ -19,6 +19,17 @@ def test_published_result(result):
     assert result.model() == pytest.approx(result.published, rel=result.tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "result", calibration.RESULTS, ids=lambda x: f"{x.source}-{x.published:.0f}"
+)
+def test_the_cautious_table_fits_too(result):
+    if not result.available:
+        pytest.skip("AITER's FP8 binary needs AITER_DIR")
+    tolerance = max(result.tolerance, 0.06)
+    assert result.model(cautious=True) == pytest.approx(result.published, rel=tolerance)
+
+
 def test_aiter_roundings_keep_their_measured_order():
     rtz, rtna, rtne = map(calibration.aiter_gfx942_cycles, ("rtz", "rtna", "rtne"))
     assert rtz < rtna < rtne

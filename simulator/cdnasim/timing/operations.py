@@ -46,7 +46,7 @@ MATRIX, VECTOR, PACKED, SCALAR, LDS, VMEM, SMEM, BRANCH, WAIT, PRIORITY, BARRIER
 )
 
 _INTEGER_MULTIPLY = re.compile(r"v_(mul_(lo|hi)_[iu]32$|mad_[iu]64)")
-_NARROW_CONVERT = re.compile(r"v_cvt_\w*(fp8|bf8|fp6|bf6|fp4|pk_u8)")
+_NARROW_CONVERT = re.compile(r"v_cvt_\w*(fp8|bf8|fp6|bf6|fp4)")
 _CYCLES_PER_SLEEP = 64
 
 
@@ -75,7 +75,8 @@ def operation(instruction: Instruction, chip: Parameters) -> Operation:
         kind, cause, detail = MATRIX, Cause.MATRIX, SLOT * matrix_shapes.passes(instruction)
         wide = detail > matrix_shapes.shape(instruction).side  # half the usual rate
         port = chip.wide_matrix_port_cycles if wide else chip.matrix_port_cycles
-        hold += chip.scale_prefix_cycles * opcode.startswith("v_mfma_scale")
+        if opcode.startswith("v_mfma_scale"):
+            hold, port = hold + chip.scale_prefix_cycles, port + chip.scale_port_cycles
     elif unit is Unit.VALU:
         kind, cause = PACKED if opcode.startswith(("v_pk_", "v_dot")) else VECTOR, Cause.VECTOR
         port, scalars = _vector_cycles(instruction, chip), instruction.writes & SCALAR_MASK
@@ -122,4 +123,6 @@ def _vector_cycles(instruction: Instruction, chip: Parameters) -> float:
         return chip.integer_multiply_cycles
     if _NARROW_CONVERT.match(instruction.opcode):
         return chip.narrow_convert_cycles
+    if instruction.opcode.startswith("v_cvt_pknorm"):
+        return chip.norm_convert_cycles
     return chip.lane_swap_cycles if "_swap" in instruction.opcode else chip.vector_cycles

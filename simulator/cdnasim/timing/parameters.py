@@ -18,10 +18,12 @@ class Parameters:
     vector_cycles: float
     transcendental_cycles: float
     integer_multiply_cycles: float  # 32-bit factors
-    narrow_convert_cycles: float  # to or from 8 bits or fewer
+    narrow_convert_cycles: float  # to or from floats of 8 bits or fewer
+    norm_convert_cycles: float  # v_cvt_pknorm_*
     lane_swap_cycles: float
     matrix_port_cycles: float
     wide_matrix_port_cycles: float  # f8f6f4 with an 8-bit operand
+    scale_port_cycles: float  # more for a scaled matrix instruction, whose prefix reads the scales
     packed_gap_cycles: float  # from the end of a matrix instruction to a packed one
     register_return_cycles: float  # lost to vector instructions for each register that is loaded
 
@@ -78,9 +80,11 @@ _GFX942 = {
     "transcendental_cycles": Entry(16, "PCO"),
     "integer_multiply_cycles": Entry(16, ASSUMED),
     "narrow_convert_cycles": Entry(4, ASSUMED),
+    "norm_convert_cycles": Entry(4, ASSUMED),
     "lane_swap_cycles": Entry(4, "no such instruction"),
     "matrix_port_cycles": Entry(4, "PCO"),
     "wide_matrix_port_cycles": Entry(4, "no such instruction"),
+    "scale_port_cycles": Entry(0, "no such instruction"),
     "packed_gap_cycles": Entry(8, "PCO"),
     "register_return_cycles": Entry(3, FITTED),
     "scale_prefix_cycles": Entry(0, "no such instruction"),
@@ -123,10 +127,12 @@ _GFX950 = {
     "vector_cycles": Entry(4, "GATT"),
     "transcendental_cycles": Entry(8, "GATT"),
     "integer_multiply_cycles": Entry(16, ASSUMED),
-    "narrow_convert_cycles": Entry(4, ASSUMED),
+    "narrow_convert_cycles": Entry(8, FITTED),
+    "norm_convert_cycles": Entry(4, ASSUMED),
     "lane_swap_cycles": Entry(8, ASSUMED),
     "matrix_port_cycles": Entry(8, "GCO"),
     "wide_matrix_port_cycles": Entry(12, ASSUMED),  # LLVM's rule, which it calls approximate
+    "scale_port_cycles": Entry(4, FITTED),
     "packed_gap_cycles": Entry(12, "GCO"),
     "register_return_cycles": Entry(1, FITTED),
     "scale_prefix_cycles": Entry(4, ASSUMED),
@@ -168,13 +174,27 @@ _GFX950 = {
 TABLES = {"gfx942": _GFX942, "gfx950": _GFX950}
 
 
-def parameters(arch: str, **overrides: float) -> Parameters:
-    """A chip's table, with some values replaced."""
+# Where the cautious table differs from the best fit: of the values that still fit the published
+# traces, those under which wavepair's loops do worst.
+CAUTIOUS: dict[str, dict[str, float]] = {
+    "gfx942": {
+        "register_return_cycles": 2.25,
+        "vector_to_scalar_cycles": 32,
+        "barrier_cycles": 12,
+        "l1_line_cycles": 2,
+    },
+    "gfx950": {"wide_matrix_port_cycles": 16, "scale_port_cycles": 0, "norm_convert_cycles": 8},
+}
+
+
+def parameters(arch: str, cautious: bool = False, **overrides: float) -> Parameters:
+    """A chip's best fit or its cautious table, with some values replaced."""
     if arch not in TABLES:
         raise ValueError(f"no timing table for {arch!r}; there are: {', '.join(TABLES)}")
     if unknown := overrides.keys() - TABLES[arch].keys():
         raise ValueError(f"no such timing parameter: {', '.join(sorted(unknown))}")
-    return Parameters(**{name: entry.value for name, entry in TABLES[arch].items()} | overrides)
+    values = {name: entry.value for name, entry in TABLES[arch].items()}
+    return Parameters(**values | (CAUTIOUS[arch] if cautious else {}) | overrides)
 
 
 def assumed(arch: str) -> dict[str, float]:
