@@ -1,5 +1,5 @@
 // Writes down what each wave of a launch would do, by the kernels' own schedule code.
-#include "common/mask.h"
+#include "common/kv_blocks.h"
 
 using namespace wavepair;
 
@@ -7,15 +7,15 @@ struct Work {
   int sequence, head, kv_head, first_query, queries, is_split, first_block, end_block, blocks_seen;
 };
 
-KERNEL(kStrips) list_jobs(Work* work, const Params* args) {
-  const Job job = job_of(args->schedule, workgroup_id());
-  const Tile tile = locate_tile<STRIP_ROWS>(*args, job.tile);
-  const Strip last_queries = strip_of<STRIP_ROWS>(*args, tile, 0);
-  const Strip strip = strip_of<STRIP_ROWS>(*args, tile, thread_id());
-  const BlockRange range =
-      blocks_of(args->schedule, job, blocks_seen<BLOCK_KEYS>(tile, last_queries, args->causal));
-  work[workgroup_id() * kStrips + thread_id()] = {
-      int(tile.sequence), int(strip.head), int(tile.kv_head),
-      strip.first_query,  strip.queries,   job.is_split,
-      range.first,        range.end,       blocks_seen<BLOCK_KEYS>(tile, strip, args->causal)};
+KERNEL(kWaves) list_jobs(Work* work, const Params* params) {
+  using Blocks = BlockRange<BLOCK_KEYS>;
+  const Job job = job_of(params->schedule, workgroup_id());
+  const Tile tile = locate_tile<STRIP_ROWS>(*params, job.tile);
+  const WaveTile last_queries = wave_tile_of<STRIP_ROWS>(*params, tile, 0);
+  const WaveTile rows = wave_tile_of<STRIP_ROWS>(*params, tile, thread_id());
+  const Blocks blocks = Blocks::of_job(*params, job, tile, last_queries);
+  work[workgroup_id() * kWaves + thread_id()] = {
+      int(tile.kv.sequence), int(rows.head), int(tile.kv.kv_head),
+      rows.first_query,      rows.queries,   job.is_split,
+      blocks.first,          blocks.end,     Blocks::seen_by(*params, tile, rows)};
 }

@@ -1,4 +1,4 @@
-// Which keys a strip's queries see. Always a prefix of their sequence's keys.
+// Which keys a wave tile's queries see. It is always a prefix of their sequence's keys.
 #pragma once
 
 #include "common/tile.h"
@@ -8,23 +8,17 @@ namespace wavepair {
 class Mask {
  public:
   // A causal mask aligns bottom-right: the last query sees the last key.
-  DEVICE Mask(const Tile& tile, const Strip& strip, bool causal)
-      : keys_(tile.keys),
-        seen_by_first_row_(causal ? tile.keys - tile.queries + strip.first_query + 1 : tile.keys) {}
+  DEVICE Mask(const Params& params, const Tile& tile, const WaveTile& rows)
+      : seqlen_k_(tile.kv.seqlen_k),
+        seen_by_first_row_(params.causal ? seqlen_k_ - tile.seqlen_q + rows.first_query + 1
+                                         : seqlen_k_) {}
 
-  // Negative counts mean none.
-  DEVICE int keys_seen_by(int row) const { return min(seen_by_first_row_ + row, keys_); }
+  // A negative count means none.
+  DEVICE int keys_seen_by(int row) const { return min(seen_by_first_row_ + row, seqlen_k_); }
 
  private:
-  int keys_;
+  int seqlen_k_;
   int seen_by_first_row_;
 };
-
-// By any query of the strip. No strip of a tile sees more than its first.
-template <int kBlockKeys>
-DEVICE int blocks_seen(const Tile& tile, const Strip& strip, bool causal) {
-  const int keys = strip.queries ? Mask(tile, strip, causal).keys_seen_by(strip.queries - 1) : 0;
-  return u32(max(keys, 0) + kBlockKeys - 1) / kBlockKeys;
-}
 
 }  // namespace wavepair

@@ -2,7 +2,7 @@
 // host packs it by field name. A field that the host does not set is 0.
 #pragma once
 
-#include "common/hardware.h"
+#include "isa/types.h"
 
 namespace wavepair {
 

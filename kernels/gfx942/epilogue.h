@@ -1,43 +1,52 @@
-// Writes a wave's rows: finished, or as one part of a split tile.
+// Stores a wave's rows: finished, or as the partial result of one KV split.
 #pragma once
 
-#include "common/rounding.h"
-#include "gfx942/geometry.h"
+#include "common/combine.h"
+#include "gfx942/layout.h"
 
 namespace wavepair {
 
-template <Rounding kRounding>
-DEVICE void store_finished(const Params& args, const Strip& strip, const Lane& lane,
-                           const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
-  const Window out = StripRows(args.out, strip).window();
-  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    const float normalizer = totals[slab].normalizer();
-    UNROLL for (int i = 0; i < kLaneChunks; ++i) {
-      float chunk[8];
-      UNROLL for (int c = 0; c < 8; ++c) chunk[c] = o[slab][c][i] * normalizer;
-      out.store16(lane.chunk_offset(slab, i, args.out.row_stride), pack_bf16<kRounding>(chunk));
-      keep_order();  // each store leaves while the next chunk is rounded
-    }
-  }
-  if (!args.lse || lane.quarter != 0) return;
-  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    store_lse(args, strip, kSlab * slab + lane.query, totals[slab]);
-  }
-}
+template <class Config>
+struct Epilogue {
+  using Layout = typename Config::Layout;
+  using Outputs = typename Layout::Outputs;
+  using Stats = RowStats[Layout::kRowsPerLane];
+  static_assert(Layout::kChannelTiles == 8, "element i of the tiles must make up one chunk");
 
-DEVICE void store_partial(const Params& args, u32 slot, u32 wave, const Lane& lane,
-                          const Outputs& o, const RowTotals (&totals)[kQuerySlabs]) {
-  const auto partial = Partial<kStripRows>::at(args, slot, wave);
-  UNROLL for (int slab = 0; slab < kQuerySlabs; ++slab) {
-    const int row = kSlab * slab + lane.query;
-    UNROLL for (int i = 0; i < kLaneChunks; ++i) {
-      UNROLL for (int c = 0; c < 8; c += 4) {
-        partial->weighted_values[row][2 * (4 * i + lane.quarter) + c / 4] =
-            f32x4{o[slab][c][i], o[slab][c + 1][i], o[slab][c + 2][i], o[slab][c + 3][i]};
+  DEVICE static void store_output(const Params& params, const WaveTile& rows, const Lane& lane,
+                                  const Outputs& o, const Stats& stats) {
+    const BufferResource out = WaveRows(params.out, rows).buffer();
+    UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+      const float normalizer = stats[row].normalizer();
+      UNROLL for (int i = 0; i < 4; ++i) {
+        u32x4 chunk;
+        UNROLL for (int c = 0; c < 8; c += 2) {
+          chunk[c / 2] =
+              Config::PV::pack_output(o[row][c][i] * normalizer, o[row][c + 1][i] * normalizer);
+        }
+        out.store16(lane.chunk_offset(row, i, params.out.row_stride), chunk);
+        sched_barrier();  // each store leaves while the next chunk is rounded
       }
     }
-    if (lane.quarter == 0) partial->totals[row] = bits_as<f32x4>(totals[slab]);
+    if (!params.lse || lane.quarter != 0) return;
+    UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+      store_lse(params, rows, kMmaSize * row + lane.row, stats[row]);
+    }
   }
-}
+
+  DEVICE static void store_partial(Global<Partial<Layout>>* partial, const Lane& lane,
+                                   const Outputs& o, const Stats& stats) {
+    UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+      const int query = kMmaSize * row + lane.row;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int c = 0; c < 8; c += 4) {
+          partial->outputs[query][2 * (4 * i + lane.quarter) + c / 4] =
+              f32x4{o[row][c][i], o[row][c + 1][i], o[row][c + 2][i], o[row][c + 3][i]};
+        }
+      }
+      if (lane.quarter == 0) partial->stats[query] = bit_cast<f32x4>(stats[row]);
+    }
+  }
+};
 
 }  // namespace wavepair

@@ -33,11 +33,9 @@ def test_the_gfx942_kernels_use_the_small_matrix_instruction_and_no_packed_fp32(
         assert special == (set() if "merge" in name else {"v_mfma_f32_16x16x16_bf16"})
 
 
-def test_inline_asm_lives_in_one_header():
-    users = [
-        path.name for path in KERNELS.glob("*/*") if re.search(r"\basm\b.*\(", path.read_text())
-    ]
-    assert users == ["hardware.h"]
+def test_inline_asm_lives_in_one_folder():
+    users = [path for path in KERNELS.glob("*/*") if re.search(r"\basm\b.*\(", path.read_text())]
+    assert {path.parent.name for path in users} == {"isa"}
 
 
 def test_the_python_arguments_have_the_layout_of_the_header():

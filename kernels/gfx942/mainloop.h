@@ -1,0 +1,102 @@
+// The main loop of gfx942 (MI300X), for every config. A workgroup takes one job.
+//
+// Waves w and w + 4 share a SIMD and run one phase apart (ping-pong), so one multiplies while the
+// other does softmax. Every | is a barrier:
+//
+//   waves 0-3   | QK 0 | softmax 0 | PV 0, QK 1 | softmax 1  | PV 1, QK 2 | ...
+//               |      | load K 1  |            | load K 2   |            |
+//   waves 4-7   |      | QK 0      | softmax 0  | PV 0, QK 1 | softmax 1  | ...
+//               |      |           | load V 1   |            | load V 2   |
+//
+// A block is written to the LDS stage that both groups finished reading a barrier earlier.
+#pragma once
+
+#include "common/config.h"
+#include "common/kv_blocks.h"
+#include "gfx942/epilogue.h"
+#include "gfx942/gemm.h"
+#include "gfx942/mask.h"
+#include "gfx942/prefetch.h"
+
+namespace wavepair {
+
+template <class Config>
+DEVICE void attention(const Params& params) {
+  using Layout = typename Config::Layout;
+  using Softmax = typename Config::Softmax;
+  constexpr int kRows = Layout::kRowsPerWave;
+
+  const Job job = job_of(params.schedule, workgroup_id());
+  const Tile tile = locate_tile<kRows>(params, job.tile);
+  const WaveTile last_queries = wave_tile_of<kRows>(params, tile, 0);
+  if (!last_queries.queries) return;
+
+  const u32 wave = wave_id();
+  const bool trails = wave >= kGroupWaves;
+  const WaveTile rows = wave_tile_of<kRows>(params, tile, wave);
+  const Mask mask(params, tile, rows);
+  const auto blocks = Config::Blocks::of_job(params, job, tile, last_queries);
+  const auto own_blocks = blocks.of_wave(params, tile, rows);
+
+  const Lane lane;
+  KvPrefetcher<Config> prefetcher(params, tile, blocks, wave, lane);
+  MatrixPhase<Config> matrix(lane);
+  Softmax softmax(typename Softmax::Setup(params), params.scale_log2);
+  typename Config::QK::Queries q;
+  typename Config::PV::Probabilities p;
+  typename Layout::Outputs o;
+
+  // The trailing group loads its queries a phase later, so as not to hold up the leading group's.
+  prefetcher.load();
+  if (trails) barrier();
+  Config::QK::load_queries({params.q, rows}, lane, q);
+  // Pinned, so that O is zeroed while those loads are in flight and not after the first barrier.
+  UNROLL for (auto& tiles : o) { UNROLL for (f32x4& tile : tiles) pin_vgpr(tile = 0); }
+  prefetcher.commit();
+
+  int block = blocks.first;
+  do {
+    typename Layout::Scores s;
+    if (UNLIKELY(block == blocks.first)) {
+      matrix.start_with_qk();
+    } else {
+      matrix.start_with_pv();
+      matrix.template gemm_pv</*kQkFollows=*/true>(p, o);
+    }
+    matrix.gemm_qk(q, s);
+    barrier();
+
+    set_priority<0>();
+    prefetcher.load();
+    apply_mask<Layout>(mask, blocks.first_key(block), s);
+    softmax.update_row_max(s, o);
+    softmax.to_probabilities(s, p);
+    prefetcher.commit();
+  } while (++block < own_blocks.end);
+  matrix.start_with_pv();
+  matrix.template gemm_pv</*kQkFollows=*/false>(p, o);
+  set_priority<0>();
+
+  // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
+  for (; block < blocks.end; ++block) {
+    barrier();
+    prefetcher.load();
+    prefetcher.commit();
+    barrier();
+  }
+  if (!trails) barrier();
+
+  RowStats stats[Layout::kRowsPerLane];
+  softmax.row_stats(stats);
+  if (job.is_split) {
+    Epilogue<Config>::store_partial(Partial<Layout>::at(params, job.partial, wave), Lane(), o,
+                                    stats);
+  } else {
+    Epilogue<Config>::store_output(params, rows, Lane(), o, stats);
+  }
+}
+
+}  // namespace wavepair
+
+#define ATTENTION_KERNEL(name, ...) \
+  EXPORT_KERNEL(name, attention_info<__VA_ARGS__>()) { attention<__VA_ARGS__>(params); }

@@ -1,0 +1,104 @@
+// The matrix phase: the row sums and O += P V for one block of keys, then S = Q K' for the next. It
+// reads fragments from LDS a little ahead of the MFMAs that the config's QK and PV issue for them.
+#pragma once
+
+#include "gfx950/lds_ring.h"
+
+namespace wavepair {
+
+template <class Config>
+class MatrixPhase {
+  using Layout = typename Config::Layout;
+  using QK = typename Config::QK;
+  using PV = typename Config::PV;
+  using Scales = typename Config::Scales::Reader;
+
+ public:
+  static constexpr int kQkMfmas = Layout::kKeyTiles * QK::kSteps;
+  static constexpr int kPvMfmas = Layout::kChannelTiles * PV::kSteps;
+
+  // A tile of keys is two rows of subtiles, and lane l reads its key l % 32.
+  DEVICE explicit MatrixPhase(const Lane& lane) : pv_(lane) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      key_bytes_[i] = keys().start + keys().subtile(lane.row & kSubtileKeys, 0) +
+                      byte_in_subtile(lane.row % kSubtileKeys, QK::lane_chunk(lane, i));
+      value_bytes_[i] = values().start + PV::lane_byte(lane, i);
+      pin_vgpr(key_bytes_[i]);
+      pin_vgpr(value_bytes_[i]);
+    }
+  }
+
+  // For a job's first block. For the others, `gemm_pv` does this.
+  DEVICE void read_first_keys(u32 iteration) {
+    locate(keys(), iteration, key_bytes_, keys_at_);
+    UNROLL for (int i = 0; i < QK::kReadAhead; ++i) read_keys(i);
+  }
+
+  DEVICE void locate_values(u32 iteration) {
+    locate(values(), iteration, value_bytes_, values_at_);
+  }
+  DEVICE void read_first_values() {
+    UNROLL for (int i = 0; i < PV::kReadEarly; ++i) read_values(i);
+  }
+
+  // `under(i)` is called to issue other work under MFMA i.
+  DEVICE void gemm_qk(const Scales& scales, const typename QK::Queries& q,
+                      typename Layout::Scores& s, auto under) {
+    UNROLL for (int i = 0; i < kQkMfmas; ++i) {
+      const int tile = i / QK::kSteps, step = i % QK::kSteps;
+      sched_barrier();
+      s[tile] = QK::mfma(k_[i], scales, q, step, step == 0 ? f32x16{} : s[tile]);
+      sched_barrier();
+      if (i + QK::kReadAhead < kQkMfmas) read_keys(i + QK::kReadAhead);
+      under(i);
+    }
+  }
+
+  // It ends by reading the first keys of `iteration`, which `under` must have advanced by then.
+  DEVICE void gemm_pv(const u32& iteration, const Scales& scales,
+                      const typename PV::Probabilities& p, typename PV::RowSum& row_sum,
+                      typename Layout::Outputs& o, auto under) {
+    UNROLL for (int i = PV::kReadEarly; i < PV::kReadAhead; ++i) read_values(i);
+    sched_barrier();
+    pv_.add_row_sums(p, row_sum);
+    UNROLL for (int i = 0; i < kPvMfmas; ++i) {
+      const int tile = i % Layout::kChannelTiles, step = i / Layout::kChannelTiles;
+      sched_barrier();
+      o[tile] = PV::mfma(v_[i], scales, p, step, o[tile]);
+      sched_barrier();
+      const int value = i + PV::kReadAhead, key = i + QK::kReadAhead - kPvMfmas;
+      if (value < kPvMfmas) read_values(value);
+      if (key == -1) locate(keys(), iteration, key_bytes_, keys_at_);
+      if (key >= 0) read_keys(key);
+      under(i);
+    }
+  }
+
+ private:
+  DEVICE static Ring keys() { return Rings<Config>::keys(); }
+  DEVICE static Ring values() { return Rings<Config>::values(); }
+
+  // Pinned, or this arithmetic would drift to where no MFMA hides it.
+  DEVICE static void locate(const Ring& ring, u32 iteration, const LaneAddresses& in_stage_0,
+                            LaneAddresses& at) {
+    const u32 stage = ring.stage(pin_sgpr(iteration));
+    UNROLL for (int i = 0; i < 2; ++i) at[i] = in_stage_0[i] + stage, pin_vgpr(at[i]);
+  }
+
+  DEVICE void read_keys(int i) {
+    k_[i] = QK::read(keys(), keys_at_, i / QK::kSteps, i % QK::kSteps);
+  }
+  DEVICE void read_values(int i) {
+    v_[i] = PV::read(values(), values_at_, i % Layout::kChannelTiles, i / Layout::kChannelTiles);
+  }
+
+  PV pv_;
+  LaneAddresses key_bytes_;
+  LaneAddresses value_bytes_;
+  LaneAddresses keys_at_;  // the same, in the stage that is being read
+  LaneAddresses values_at_;
+  typename QK::Fragment k_[kQkMfmas];  // only those that are read ahead are alive at a time
+  typename PV::Fragment v_[kPvMfmas];
+};
+
+}  // namespace wavepair

@@ -1,0 +1,133 @@
+// How a wave loads its keys of K or V straight into LDS: from consecutive rows, or through a page
+// table. In each subtile, lane l loads one chunk of key l / 4.
+//
+// Neither loader reads a row past its sequence's end, so memory that is not the sequence's never
+// reaches a result.
+#pragma once
+
+#include "common/paged_kv.h"
+#include "gfx950/lds_ring.h"
+
+namespace wavepair {
+
+// A direct load writes the lanes' chunks in order, so the swizzle is applied to the source.
+DEVICE u32 byte_to_load(const Lane& lane) {
+  return byte_in_subtile(lane.id / 4, lane.id % 4) % kSubtileWidth;
+}
+
+// kKeys is a wave's share of each block.
+template <int kKeys>
+class ContiguousKv {
+ public:
+  static constexpr bool kPaged = false;
+
+  // Where a job's next keys lie.
+  struct Cursor {
+    DEVICE Cursor(const Params&, const Tensor& tensor, const KvSequence& kv, int key, int end)
+        : address(kv.address(tensor, key)), rows_left(end - key) {}
+
+    u64 address;
+    int rows_left;
+    u32 padding = 0;  // the compiler would copy unnamed padding byte by byte
+  };
+
+  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const Lane& lane)
+      : row_stride_(tensor.row_stride) {
+    UNROLL for (int i = 0; i < kKeys / kSubtileKeys; ++i) {
+      offsets_[i] = (kSubtileKeys * i + lane.id / 4) * row_stride_ + byte_to_load(lane);
+      pin_vgpr(offsets_[i]);
+    }
+  }
+
+  DEVICE void look_up_pages(const Cursor&) {}
+  DEVICE void receive_pages() {}
+
+  DEVICE void locate(const Cursor& cursor) {
+    rows_ = {cursor.address, scalar_clamp(cursor.rows_left, 0, kKeys) * row_stride_};
+  }
+
+  DEVICE void load(int subtile_row, int byte, u32 lds) const {
+    rows_.load16_to_lds(offsets_[subtile_row], byte, lds);
+  }
+
+  DEVICE void advance(Cursor& cursor, u32 keys) const {
+    cursor.address += u64(keys) * row_stride_;
+    cursor.rows_left -= keys;
+  }
+
+ private:
+  u32 row_stride_;
+  u32 offsets_[kKeys / kSubtileKeys];
+  BufferResource rows_{0, 0};
+};
+
+// Keys past the end repeat the last one, which is quicker than selecting zeros. They are masked.
+template <int kKeys>
+class PagedKv {
+  static constexpr int kSubtileRows = kKeys / kSubtileKeys;
+  static_assert(kSubtileRows <= 2, "`locate` broadcasts from two lanes of a quad");
+
+ public:
+  static constexpr bool kPaged = true;
+
+  struct Cursor {
+    DEVICE Cursor(const Params& params, const Tensor& tensor, const KvSequence& kv, int key,
+                  int end)
+        : sequence(params, tensor, kv, key < end ? end : 0),
+          key(key),
+          last_key(key < end ? end - 1 : 0) {
+      sequence.head = key < end ? sequence.head - u64(&kZeroRow) : 0;
+    }
+
+    PagedSequence sequence;  // `head` counts from kZeroRow, so that a cursor of zeros reads zeros
+    u32 key;
+    u32 last_key;
+  };
+
+  // A quad loads one key of each subtile row, and its lane i finds that of row i % kSubtileRows.
+  DEVICE PagedKv(const Params& params, const Tensor& tensor, const Lane& lane)
+      : pool_(params, tensor),
+        own_key_(lane.id % kSubtileRows * kSubtileKeys + lane.id / 4),
+        origin_(u64(&kZeroRow) + byte_to_load(lane)) {
+    pin_vgpr(own_key_);
+    pin_vgpr(origin_);
+  }
+
+  // An iteration before `locate`, so that no load waits for two trips to memory.
+  DEVICE void look_up_pages(const Cursor& cursor) {
+    const u32 key = min(cursor.key + own_key_, cursor.last_key);
+    page_ = cursor.sequence.page_table().async_load4(pool_.table_offset(key));
+    byte_in_page_ = pool_.byte_in_page(key);
+    pin_vgpr(byte_in_page_);
+  }
+
+  // After the wait that covers the look-up.
+  DEVICE void receive_pages() { pin_vgpr(page_); }
+
+  DEVICE void locate(const Cursor& cursor) {
+    const u64 row = pool_.row(cursor.sequence, page_, byte_in_page_);
+    if constexpr (kSubtileRows == 1) {
+      addresses_[0] = row + origin_;
+    } else {
+      addresses_[0] = quad_broadcast<0>(row) + origin_;
+      addresses_[1] = quad_broadcast<1>(row) + origin_;
+    }
+    UNROLL for (u64& address : addresses_) pin_vgpr(address);
+  }
+
+  DEVICE void load(int subtile_row, int byte, u32 lds) const {
+    load16_to_lds(addresses_[subtile_row], byte, lds);
+  }
+
+  DEVICE void advance(Cursor& cursor, u32 keys) const { cursor.key += keys; }
+
+ private:
+  PagePool pool_;
+  u32 own_key_;
+  u64 origin_;
+  u32 page_;
+  u32 byte_in_page_;
+  u64 addresses_[kSubtileRows];
+};
+
+}  // namespace wavepair

@@ -1,0 +1,190 @@
+// The main loop of gfx950 (MI355X), for every config. A workgroup is persistent: it takes many
+// jobs.
+//
+// Waves w and w + 4 share a SIMD and run one phase apart (ping-pong), so one multiplies while the
+// other does softmax. Every | is a barrier:
+//
+//   waves 0-3   QK 0     | softmax 0 | PV 0, QK 1 | ... | PV n      | store, next QK 0 | softmax 0
+//               load K 2 |           | load K 3   |     |           |                  |
+//   waves 4-7            | QK 0      | softmax 0  | ... | softmax n | PV n, store      | next QK 0
+//                        | load V 2  |            |     |           |                  |
+//
+// The prefetch of K and V runs on into the next job, whose queries are loaded during this job's
+// last few iterations.
+#pragma once
+
+#include "common/config.h"
+#include "common/kv_blocks.h"
+#include "gfx950/epilogue.h"
+#include "gfx950/gemm.h"
+#include "gfx950/prefetch.h"
+#include "gfx950/q_loader.h"
+
+namespace wavepair {
+
+// What a wave keeps from one job to the next.
+template <class Config>
+class Mainloop {
+  using Layout = typename Config::Layout;
+  using QK = typename Config::QK;
+  using PV = typename Config::PV;
+  using Softmax = typename Config::Softmax;
+  using QLoader = QueryLoader<QK::kHeadDim>;
+  using Plan = JobPlan<Config>;
+  using Job = InLanes<Plan>;
+  using Outputs = typename Layout::Outputs;
+
+  static constexpr IssueTable kIssue = kIssueTable<QK::kMfmaCycles, Config::Loader::kPaged>;
+  static_assert(Rings<Config>::kBytes + JobQueue<Plan>::kBytes <= kLdsBytes,
+                "the rings and the job queue must fit in LDS");
+
+ public:
+  DEVICE Mainloop(const Params& params, u32 wave, Job& first)
+      : trails_(wave >= kGroupWaves),
+        wants_lse_(params.lse),
+        qk_(params, Config::Loader::kPaged),
+        prefetcher_(params, wave, first),
+        matrix_(Lane()),
+        queries_(QK::query_format(params.format) == Format::kFp8, params.q.row_stride, Lane()),
+        query_lead_(queries_.early_batches() + wave % kGroupWaves),
+        softmax_setup_(params) {
+    queries_.locate((*first).q.buffer());
+    queries_.load_from(0);
+    prefetcher_.start();
+    queries_.wait();
+    unfenced_barrier();
+  }
+
+  DEVICE void run(Job& job, Job& next) {
+    const Plan plan = *job;
+    Softmax softmax(softmax_setup_, plan.scales.scale_log2);
+    prefetcher_.continue_with(next);
+    queries_.locate((*next).q.buffer());
+    const typename QK::Queries q = qk_.prepare(queries_.raw, plan, job);
+    Outputs o;
+    Layout::zero(o);
+
+    if (trails_) unfenced_barrier();
+    attend(plan, q, softmax, o);
+    idle(plan.iterations - plan.own_blocks.size());
+    if (!trails_) unfenced_barrier();
+    RowStats stats[1];
+    softmax.row_stats(stats);
+    store(job, o, stats[0], q.mean_score);
+  }
+
+ private:
+  DEVICE void attend(const Plan& plan, const typename QK::Queries& q, Softmax& softmax,
+                     Outputs& o) {
+    constexpr int kTiles = Layout::kKeyTiles;
+    const auto& blocks = plan.own_blocks;
+    typename Config::Scales::Reader scales(plan.scales);
+    int block = blocks.first;
+
+    const int first_q_block = max(blocks.end - query_lead_, blocks.first + 1);
+    const auto loads_queries = [&] {
+      return u32(block - first_q_block) < queries_.early_batches();
+    };
+    const auto run_tasks = [&](u32 tasks) {
+      prefetcher_.run(tasks);
+      if (tasks & kLocateScales) scales.locate_next(block);
+      if (tasks & kLocateV) matrix_.locate_values(iteration_);
+      if (tasks & kCountBlock) increment(block), increment(iteration_);
+      if (tasks & kPrefetchQ && UNLIKELY(loads_queries())) {
+        if (block == first_q_block) queries_.load(0);
+        if (block != first_q_block) queries_.load(1);
+      }
+    };
+
+    align_code();  // so that edits to the prologue cannot shift the loop's alignment
+    set_priority<1>();
+    matrix_.read_first_keys(iteration_);
+    do {
+      typename Layout::Scores s;
+      matrix_.gemm_qk(scales, q, s, [&](int i) { run_tasks(kIssue.qk[i]); });
+      set_priority<0>();
+      scales.load_next();
+      unfenced_barrier();
+
+      typename PV::Probabilities p;
+      plan.mask.apply(block, s);
+      softmax.update_row_max(s, o);
+      softmax.template to_probabilities<0, kTiles / 2>(s, p);
+      scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
+      matrix_.read_first_values();
+      softmax.template to_probabilities<kTiles / 2, kTiles>(s, p);
+      prefetcher_.template wait<QLoader::kBatchLoads>(loads_queries());
+      unfenced_barrier();
+
+      set_priority<1>();
+      matrix_.gemm_pv(iteration_, scales, p, softmax.row_sums[0], o,
+                      [&](int i) { run_tasks(kIssue.pv[i]); });
+      scales.advance();
+    } while (block < blocks.end);
+    set_priority<0>();
+    if (block == first_q_block) queries_.load(1);  // the wave had only one block
+    queries_.load_from(QLoader::kMostEarly);
+  }
+
+  // Pinned on both sides, so that it stays under its MFMA.
+  DEVICE static void increment(auto& counter) { counter = pin_sgpr(pin_sgpr(counter) + 1); }
+
+  // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
+  DEVICE void idle(int iterations) {
+    for (; iterations > 0; --iterations, ++iteration_) {
+      prefetcher_.load_block();
+      barrier();  // the fence ends the reads of first keys that `gemm_pv` left unused
+      prefetcher_.wait();
+      unfenced_barrier();
+    }
+  }
+
+  DEVICE void store(Job& job, const Outputs& o, RowStats stats, float mean_score) const {
+    const Plan plan = *job;
+    const float descale = plan.scales.value_descale;
+    stats.row_max = fma(stats.row_max, plan.scales.score_descale, mean_score);
+    if (UNLIKELY(plan.partial))
+      return Epilogue<Layout>::store_partial(plan.partial, o, descale, stats);
+    Epilogue<Layout>::store_output(plan.out, QK::query_format(plan.format), o,
+                                   stats.normalizer() * descale);
+    if (!wants_lse_) return;
+    const Lane lane;
+    const WaveTile rows = (*job).rows;
+    if (lane.half == 0) store_lse(reload_kernarg<Params>(), rows, lane.row, stats);
+  }
+
+  bool trails_;
+  bool wants_lse_;
+  QK qk_;
+  KvPrefetcher<Config> prefetcher_;
+  MatrixPhase<Config> matrix_;
+  QLoader queries_;
+  int query_lead_;  // in blocks. The waves take turns, or their loads would hold up K and V
+  typename Softmax::Setup softmax_setup_;
+  u32 iteration_ = 0;  // counts through all jobs, and picks the stages of the rings
+};
+
+template <class Config>
+DEVICE void attention() {
+  const Params& params = reload_kernarg<Params>();
+  prefetch_scalar_cache(params);
+  JobQueue<JobPlan<Config>> queue(params, wave_id());
+  if (queue.empty()) return;
+  auto job = queue.pop();
+  Mainloop<Config> mainloop(params, wave_id(), job);
+  bool more;
+  do {
+    more = !queue.empty();
+    auto next = queue.pop();
+    mainloop.run(job, next);
+    job = next;
+  } while (more);
+  wait_vmcnt<0>();  // the last prefetches must not outlive the workgroup's LDS
+}
+
+}  // namespace wavepair
+
+#define ATTENTION_KERNEL(name, ...)                                                            \
+  EXPORT_KERNEL(name, attention_info<__VA_ARGS__>(JobQueue<JobPlan<__VA_ARGS__>>::kMaxJobs)) { \
+    attention<__VA_ARGS__>();                                                                  \
+  }

@@ -1,0 +1,59 @@
+// Loads a wave's queries for the next job, in batches, while the current job ends.
+#pragma once
+
+#include "isa/memory.h"
+#include "quant/rows.h"
+
+namespace wavepair {
+
+template <int kHeadDim>
+class QueryLoader {
+  static constexpr int kLoads = kHeadDim / 16;
+
+ public:
+  static constexpr int kBatchLoads = kLoads % 3 ? 4 : 3;  // more would fill the memory queue
+  static constexpr int kBatches = kLoads / kBatchLoads;
+
+  // Batches that there are registers for while the main loop runs. The rest wait for its end.
+  static constexpr int kMostEarly = 2;
+
+  // 16-bit queries are a RawRow. FP8 ones fill its first half, with runs of 16 bytes to a lane
+  // where those have runs of 32.
+  RawRow<kHeadDim> raw;
+
+  DEVICE QueryLoader(bool is_fp8, u32 row_stride, const Lane& lane) : is_fp8_(is_fp8) {
+    const u32 run = is_fp8_ ? 16 : 32;
+    offsets_[0] = lane.row * row_stride + run * lane.half;
+    offsets_[1] = offsets_[0] + (48 - run);
+    UNROLL for (u32& offset : offsets_) pin_vgpr(offset);
+  }
+
+  DEVICE u32 early_batches() const { return is_fp8_ ? kBatches / 2 : kMostEarly; }
+
+  DEVICE void locate(const BufferResource& rows) { rows_ = rows; }
+
+  DEVICE void load(int batch) {
+    if (is_fp8_ && batch >= kBatches / 2) return;
+    UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
+      raw[i / 2][i % 2] = rows_.load16(offsets_[i % 2] + i / 2 * 64);
+    }
+  }
+
+  DEVICE void load_from(int first_batch) {
+    UNROLL for (int i = first_batch * kBatchLoads; i < kLoads; ++i) {
+      raw[i / 2][i % 2] = undefined<u32x4>();  // or what FP8 skips would hold registers
+    }
+    UNROLL for (int batch = first_batch; batch < kBatches; ++batch) load(batch);
+  }
+
+  // For the first job only. The compiler's wait before the use of `raw` is one instruction for all
+  // jobs. If it had to serve the first too, later jobs would wait for the stores of the job before.
+  DEVICE void wait() { UNROLL for (int i = 0; i < kLoads; ++i) pin_vgpr(raw[i / 2][i % 2]); }
+
+ private:
+  bool is_fp8_;
+  u32 offsets_[2];
+  BufferResource rows_{0, 0};
+};
+
+}  // namespace wavepair

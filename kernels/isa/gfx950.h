@@ -1,0 +1,102 @@
+// Instructions that only gfx950 has.
+#pragma once
+
+#include "isa/hints.h"
+
+namespace wavepair {
+
+constexpr int kLdsBytes = 160 * 1024;
+
+// ---- Memory and lanes ----
+
+// Starts a direct load of 16 bytes from `address + immediate` to `lds + 16 * lane`. With the
+// builtin, the compiler would finish every such load before any read of LDS. It cannot see this
+// one, so the caller must `wait_vmcnt`. The s_nop is the wait state after a write of M0.
+DEVICE void load16_to_lds(u64 address, int immediate, u32 lds) {
+  asm volatile("s_nop 0\nglobal_load_lds_dwordx4 %0, off offset:%1" ::"v"(address), "i"(immediate),
+               "{m0}"(lds - immediate)
+               : "memory");
+}
+
+DEVICE u32x4 ds_read_b128(u32 lds) { return *(Shared<u32x4>*)u64(lds); }
+
+// Transposing reads. Each lane points at 8 bytes. Laid end to end, those of 16 lanes are a
+// row-major matrix of 16 columns (8 rows of bytes, or 4 of 16-bit values), and lane c gets column
+// c.
+DEVICE u32x2 ds_read_tr_b8(u32 lds) {
+  return bit_cast<u32x2>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((Shared<Vector<int, 2>>*)u64(lds)));
+}
+DEVICE u32x2 ds_read_tr_b16(u32 lds) {
+  return bit_cast<u32x2>(
+      __builtin_amdgcn_ds_read_tr16_b64_v4i16((Shared<Vector<short, 4>>*)u64(lds)));
+}
+
+// The odd runs of kRun lanes in `a` trade places with the even runs in `b`.
+template <int kRun>
+DEVICE u32x2 permlane_swap(u32 a, u32 b) {
+  static_assert(kRun == 16 || kRun == 32, "the chip swaps runs of 16 or 32 lanes");
+  return kRun == 32 ? __builtin_amdgcn_permlane32_swap(a, b, false, false)
+                    : __builtin_amdgcn_permlane16_swap(a, b, false, false);
+}
+
+// ---- Converts. `Half` is __bf16 or _Float16, and all round to nearest even. ----
+
+template <class Half>
+DEVICE u32 pack_16bit(float low, float high) {
+  return bit_cast<u32>(__builtin_convertvector(f32x2{low, high}, Vector<Half, 2>));
+}
+
+// As `pack_fp8`, for a / unit and b / unit, where unit is a power of two.
+template <bool kHighHalf>
+DEVICE u32 pack_scaled_fp8(float a, float b, float unit, u32 word) {
+  return bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_fp8_f32(bit_cast<Vector<short, 2>>(word), a,
+                                                                b, unit, kHighHalf));
+}
+
+// ---- Matrix instructions. Each returns c + a b. ----
+
+// 32 cycles. Lane l holds half l / 32 of the values of k, for row l % 32 of a and for column l % 32
+// of b. Its element r of c is row 8 (r / 4) + 4 (l / 32) + r % 4 of that column.
+template <class Half>
+DEVICE f32x16 mfma_32x32x16(u32x4 a, u32x4 b, f32x16 c) {
+  const auto x = bit_cast<Vector<Half, 8>>(a), y = bit_cast<Vector<Half, 8>>(b);
+  if constexpr (__is_same(Half, __bf16)) {
+    return __builtin_amdgcn_mfma_f32_32x32x16_bf16(x, y, c, 0, 0, 0);
+  } else {
+    return __builtin_amdgcn_mfma_f32_32x32x16_f16(x, y, c, 0, 0, 0);
+  }
+}
+
+// 16 cycles. Lane l holds quarter l / 16 of the values of k, for row l % 16 of a and for column
+// l % 16 of b, and rows 4 (l / 16) + 0..3 of that column of c.
+template <class Half>
+DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c) {
+  const auto x = bit_cast<Vector<Half, 8>>(a), y = bit_cast<Vector<Half, 8>>(b);
+  if constexpr (__is_same(Half, __bf16)) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(x, y, c, 0, 0, 0);
+  } else {
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(x, y, c, 0, 0, 0);
+  }
+}
+
+// 64 cycles, for e4m3 in the layout of `mfma_32x32x16`. Each row of a is scaled by 2^(e - 127),
+// with e in byte kByte of its lanes' `a_scale`, and each column of b likewise by byte 0 of
+// `b_scale`.
+template <int kByte>
+DEVICE f32x16 mfma_32x32x64_fp8(u32x8 a, u32 a_scale, u32x8 b, u32 b_scale, f32x16 c) {
+  using Codes = Vector<int, 8>;
+  c = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<Codes>(a), bit_cast<Codes>(b), c, 0,
+                                                      0, kByte, a_scale, 0, b_scale);
+  // The compiler does not know that this result must not overlap its factors, so they outlive it.
+  asm volatile("" : "+v"(c) : "v"(a), "v"(a_scale), "v"(b), "v"(b_scale));
+  return c;
+}
+
+// 16 cycles, for e4m3 with a sparse a: it holds two of every four values of k, and each 4 bits of
+// `indices` say which two.
+DEVICE f32x4 smfmac_16x16x128_fp8(u32x4 a, u32 indices, u32x8 b, f32x4 c) {
+  return __builtin_amdgcn_smfmac_f32_16x16x128_fp8_fp8(
+      bit_cast<Vector<int, 4>>(a), bit_cast<Vector<int, 8>>(b), c, indices, 0, 0);
+}
+
+}  // namespace wavepair

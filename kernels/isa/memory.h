@@ -1,0 +1,65 @@
+// Global memory: bounds-checked buffer access, and loads that the compiler does not track.
+#pragma once
+
+#include "isa/hints.h"
+
+namespace wavepair {
+
+// A wave-uniform range of memory. Beyond its end loads give 0 and stores are dropped. Its base has
+// 64 bits, so moving the base reaches any address with 32-bit offsets.
+class BufferResource {
+ public:
+  DEVICE BufferResource(u64 base, u32 bytes)
+      : resource_(__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, bytes, kRawDwords)) {}
+
+  DEVICE u32 load4(u32 offset) const {
+    return __builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0);
+  }
+  DEVICE u32x4 load16(u32 offset) const {
+    return __builtin_amdgcn_raw_buffer_load_b128(resource_, offset, 0, 0);
+  }
+  DEVICE void store16(u32 offset, u32x4 data) const {
+    __builtin_amdgcn_raw_buffer_store_b128(data, resource_, offset, 0, 0);
+  }
+
+  // The compiler inserts no wait for this load: call `wait_vmcnt`, then `pin_vgpr` on the result.
+  // The s_nop is the 5 wait states that the resource needs if v_readlane wrote it.
+  DEVICE u32 async_load4(u32 offset) const {
+    u32 word;
+    asm volatile("s_nop 4\nbuffer_load_dword %0, %1, %2, 0 offen"
+                 : "=v"(word)
+                 : "v"(offset), "s"(resource_)
+                 : "memory");
+    return word;
+  }
+
+  // gfx950 only: `load16_to_lds` of isa/gfx950.h, with bounds checked.
+  DEVICE void load16_to_lds(u32 offset, int immediate, u32 lds) const {
+    asm volatile("s_nop 0\nbuffer_load_dwordx4 %0, %1, 0 offen offset:%2 lds" ::"v"(offset),
+                 "s"(resource_), "i"(immediate), "{m0}"(lds - immediate)
+                 : "memory");
+  }
+
+ private:
+  static constexpr u32 kRawDwords = 4 << 15;  // any data format but 0, which means "unbound"
+  __amdgpu_buffer_rsrc_t resource_;
+};
+
+// Waits until all but the wave's latest kPending loads and stores are done.
+template <int kPending>
+DEVICE void wait_vmcnt() {
+  asm volatile("s_waitcnt vmcnt(%0)" ::"n"(kPending) : "memory");
+}
+
+// Loads one word of every cache line at once, so that the misses overlap.
+template <class T>
+DEVICE void prefetch_scalar_cache(const T& object) {
+  constexpr u32 kLineWords = 16, kWords = sizeof(T) / 4;
+  u32 words[kWords / kLineWords + 2];
+  UNROLL for (u32 i = 0; i < sizeof(words) / 4; ++i) {
+    words[i] = ((const u32*)&object)[min(i * kLineWords, kWords - 1)];
+  }
+  wait_scalar_loads(words);
+}
+
+}  // namespace wavepair
