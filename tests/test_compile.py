@@ -65,7 +65,7 @@ def test_a_model_compiles_with_grad_on_and_only_its_backward_pass_fails(served_b
 @pytest.mark.parametrize("options", [{}, {"layout": "bhsd", "return_lse": True}], ids=str)
 def test_opcheck(options):
     q, k, v = normal_inputs(3, 3, heads=3)
-    request = Request(q, k, v, **options)
+    request = tuple(ops.arguments(Request(q, k, v, **options)))
     reports = [
         torch.library.opcheck(ops.attention, request),
         torch.library.opcheck(ops.attention_into, (torch.zeros_like(q), *request)),

@@ -65,7 +65,7 @@ def test_a_kernel_never_reads_a_negated_view_as_it_lies(monkeypatch, served_by):
 def test_a_repeated_explain_decides_nothing_and_shares_nothing(repeated, monkeypatch):
     wavepair.explain(*repeated, causal=True).declined.clear()
     monkeypatch.setattr(validation, "check", None)
-    monkeypatch.setattr(dispatcher, "_choose", None)
+    monkeypatch.setattr(dispatcher, "decide", None)
     assert "hip" in wavepair.explain(*repeated, causal=True).declined
 
 

@@ -15,6 +15,7 @@ from wavepair.core.call import Call
 from wavepair.core.devices import Chip
 from wavepair.core.memory import span_bytes
 from wavepair.dispatch import routing
+from wavepair.paths import hip
 from wavepair.paths.hip import catalog, cost, simulated
 from wavepair.paths.hip import launches as hip_launches
 from wavepair.paths.hip.arguments import Params
@@ -31,7 +32,9 @@ def why_not(problem: Problem) -> str | None:
 def default_path(problem: Problem) -> str:
     """Where the shipped routing table sends this call, if AITER is installed."""
     call, _ = _describe(problem, make_inputs(problem, filled=False))
-    return next((rule.to for rule in routing.yields("hip", call)), "hip")
+    plan = hip.plan(call)
+    assert not isinstance(plan, str), plan
+    return next((rule.to for rule in routing.yields("hip", call, plan)), "hip")
 
 
 def forecast_ratio(problem: Problem) -> float:

@@ -13,9 +13,9 @@ def precisions(monkeypatch):
     """`precisions()` has a character for each call so far: "8" if it asked for FP8, else "-"."""
     asked, dispatch = [], dispatcher.dispatch
 
-    def record(call, operands):
-        asked.append("8" if call.precision.reduced else "-")
-        return dispatch(call, operands)
+    def record(route, operands):
+        asked.append("8" if route.asked.precision.reduced else "-")
+        return dispatch(route, operands)
 
     monkeypatch.setattr(dispatcher, "dispatch", record)
     return lambda: "".join(asked)

@@ -13,8 +13,14 @@ from wavepair.paths import aiter
 STAND_INS = Path(__file__).with_name("stand_ins")
 
 
+@contextmanager
 def on_chip(arch):
-    return mock.patch.object(devices, "chip_of", lambda device: devices.Chip(arch, 304))
+    with mock.patch.object(devices, "chip_of", lambda device: devices.Chip(arch, 304)):
+        dispatcher.forget()
+        try:
+            yield
+        finally:
+            dispatcher.forget()
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from wavepair.api import ops
 from wavepair.api.request import Request
 
 
-def tracked(request: Request, out: Tensor | None) -> list[Tensor]:
+def tracked(request: Request) -> list[Tensor]:
     """The call's tensors that a backward pass would want gradients for."""
-    tensors = [x for x in (*request, out) if isinstance(x, Tensor)]
+    tensors = [x for x in request.tensors if x is not None]
     if in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise RuntimeError("wavepair has no forward-mode derivative, but an input has a tangent")
     return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from wavepair.api import eager_cache, execution, gradients, ops, validation
+from wavepair.api import execution, gradients, ops, plan_cache, validation
 from wavepair.api.options import flag
 from wavepair.api.request import Request
-from wavepair.core import spelling
 from wavepair.dispatch import dispatcher
 
-_OPTIONS = frozenset({*Request._fields[3:], "out", "return_attn_probs"})
-_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "block_table")
+_EAGER_TYPES = frozenset({Tensor, Parameter, type(None)})  # any other subclass gets the operator
 
 
 def flash_attn_func(
@@ -45,10 +44,13 @@ def flash_attn_func(
     LSE, [B, H, Sq]. A row with no keys gives 0 and -inf.
     """
     request = Request(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
-        deterministic, layout, precision, rounding, return_lse, q_descale, k_descale, v_descale,
+        q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
+        return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale,
     )  # fmt: skip
-    return _attend(request, out, return_attn_probs, varlen=False)
+    return _attend(request, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -83,12 +85,17 @@ def flash_attn_varlen_func(
     With `block_table`, k and v are [pages, page_size, Hkv, D] and `cu_seqlens_k` gives only the
     lengths. The LSE is [H, total_q]. Otherwise as `flash_attn_func`.
     """
+    if cu_seqlens_q is None:
+        raise TypeError("cu_seqlens_q must be a tensor, not NoneType")
     request = Request(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
-        deterministic, layout, precision, rounding, return_lse, q_descale, k_descale, v_descale,
-        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table,
+        q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
+        return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
     )  # fmt: skip
-    return _attend(request, out, return_attn_probs, varlen=True)
+    return _attend(request, return_attn_probs)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Explanation:
@@ -96,41 +103,56 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Expla
 
     Takes the options of either attention function, by name.
     """
-    if not _OPTIONS.issuperset(options):
-        name = min(options.keys() - _OPTIONS)
-        raise TypeError(f"unknown option {name!r}; {spelling.hint(name, sorted(_OPTIONS))}")
-    out = options.pop("out", None)
     _refuse_probabilities(options.pop("return_attn_probs", None))
-    varlen = any(options.get(name) is not None for name in _PACKING)
-    for name in ("max_seqlen_q", "max_seqlen_k"):  # routing reads them, so varlen has no default
-        if options.get(name) is None:
-            options[name] = None if varlen else 0
-    request = Request(q, k, v, **options)
-    call = eager_cache.describe(request, out, varlen)
-    return dispatcher.recall(call or validation.check(request, out, varlen=varlen).describe())
+    route = plan_cache.route(Request(q, k, v, **options))
+    if route.path is None and route.plan:  # an empty call, which is answered without routing
+        route = dispatcher.decide(route.asked)
+    return dispatcher.explanation(route)
 
 
-def _attend(request: Request, out: Tensor | None, return_attn_probs: bool, varlen: bool) -> Any:
+def _attend(request: Request, return_attn_probs: bool) -> Any:
     if return_attn_probs is not False:
         _refuse_probabilities(return_attn_probs)
-    if call := eager_cache.describe(request, out, varlen):
-        out, lse = execution.run(request, call, out)
-        return out if lse is None else (out, lse)
+    if needs_operator(request) or torch.autograd._profiler_enabled():
+        return through_operator(request)
+    return execution.run(request, plan_cache.route(request))
 
-    checked = validation.check(request, out, varlen=varlen)
-    if inputs := gradients.tracked(request, out):
+
+def needs_operator(request: Request) -> bool:
+    """Whether a tracer, a mode or autograd must see the call. PyTorch's dispatch is slow."""
+    tensors = request.tensors
+    return bool(
+        torch.compiler.is_compiling()
+        or not _EAGER_TYPES.issuperset(map(type, tensors))
+        or tensors.q is None
+        or tensors.q.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch.overrides.has_torch_function_unary(tensors.q)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or gradients.in_forward_mode()
+        or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors if x is not None))
+    )
+
+
+def through_operator(request: Request) -> Any:
+    # The operator checks the sizes when it runs, by which time they are all known.
+    check = validation.check_form if torch.compiler.is_compiling() else validation.check
+    request, out = check(request), request.tensors.out
+    if inputs := gradients.tracked(request):
         if out is not None:
             gradients.tie_in_place(out, inputs)
         with torch.no_grad():
-            results = _through_operator(checked, out)
+            results = _call_operator(request)
         results = [x if x is out else gradients.tie(x, inputs) for x in results]
     else:
-        results = _through_operator(checked, out)
-    return tuple(results) if checked.return_lse else results[0]
+        results = _call_operator(request)
+    return tuple(results) if request.options.return_lse else results[0]
 
 
-def _through_operator(request: Request, out: Tensor | None) -> list[Tensor]:
-    return ops.attention(*request) if out is None else [out, ops.attention_into(out, *request)]
+def _call_operator(request: Request) -> list[Tensor]:
+    out, values = request.tensors.out, ops.arguments(request)
+    return ops.attention(*values) if out is None else [out, ops.attention_into(out, *values)]
 
 
 def _refuse_probabilities(return_attn_probs: bool) -> None:

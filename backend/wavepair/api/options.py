@@ -1,15 +1,15 @@
-"""Turns a call's scalar arguments into plain Python values, or refuses them by name.
+"""Declares a call's scalar arguments, and turns each into a plain value or refuses it by name.
 
-It takes what flash-attn takes: NumPy scalars, tensors of one element, and None for False.
+They take what flash-attn's take: NumPy scalars, tensors of one element, and None for False.
 """
 
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
-from wavepair.api.request import Request
 from wavepair.core.call import LAYOUTS, ROUNDINGS, TOKEN_LIMIT
 from wavepair.core.precision import PRECISIONS
 
@@ -19,33 +19,9 @@ _FLOAT32 = torch.finfo(torch.float32)  # in which every path scales and caps its
 _SMALLEST, _LARGEST = _FLOAT32.tiny, _FLOAT32.max
 
 
-def plain(request: Request, varlen: bool) -> Request:
-    """The same request, in exactly the types of the operator's schema."""
-    dropout_p, softcap = _number(request.dropout_p), _number(request.softcap)
-    if dropout_p is None or not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be a number in [0, 1), not {request.dropout_p!r}")
-    if softcap is None or not (softcap == 0 or softcap >= _SMALLEST):
-        raise ValueError(f"softcap must be 0 or a positive fp32 number, not {request.softcap!r}")
-    scale = request.softmax_scale
-    # FlashAttention-3's order, (q, k, v, softmax_scale, causal), would put a bool here.
-    if scale is not None and (scale := _number(scale)) is None:
-        raise ValueError(
-            f"softmax_scale must be a finite fp32 number or None, not {request.softmax_scale!r}"
-        )
-    return request._replace(
-        dropout_p=dropout_p,
-        softmax_scale=scale,
-        causal=flag("causal", request.causal),
-        window_size=_window(request.window_size),
-        softcap=softcap,
-        deterministic=flag("deterministic", request.deterministic),
-        layout=_choice("layout", request.layout, ("bshd",) if varlen else LAYOUTS),
-        precision=_choice("precision", request.precision, PRECISIONS),
-        rounding=_choice("rounding", request.rounding, ROUNDINGS),
-        return_lse=flag("return_lse", request.return_lse),
-        max_seqlen_q=_length("max_seqlen_q", request.max_seqlen_q),
-        max_seqlen_k=_length("max_seqlen_k", request.max_seqlen_k),
-    )
+class Kind(NamedTuple):
+    schema: str  # its type in the operators' schema
+    plain: Callable[[str, Any], Any]  # (name, given) -> exactly that type; raises for a bad value
 
 
 def flag(name: str, given: Any) -> bool:
@@ -55,34 +31,79 @@ def flag(name: str, given: Any) -> bool:
     return bool(value)
 
 
-def _choice(name: str, given: Any, allowed: tuple[str, ...]) -> str:
-    if not (isinstance(given, str) and given in allowed):
-        raise ValueError(f"{name} must be one of {allowed}, not {given!r}")
-    return allowed[allowed.index(given)]
+def _probability(name: str, given: Any) -> float:
+    if (value := _number(given)) is None or not 0 <= value < 1:
+        raise ValueError(f"{name} must be a number in [0, 1), not {given!r}")
+    return value
 
 
-def _length(name: str, given: Any) -> int:
-    length = _integer(given, 0)
-    if length is None:
+def _scale(name: str, given: Any) -> float | None:
+    # FlashAttention-3's order, (q, k, v, softmax_scale, causal), would put a bool here.
+    if (value := _number(given)) is None and given is not None:
+        raise ValueError(f"{name} must be a finite fp32 number or None, not {given!r}")
+    return value
+
+
+def _cap(name: str, given: Any) -> float:
+    if (value := _number(given)) is None or not (value == 0 or value >= _SMALLEST):
+        raise ValueError(f"{name} must be 0 or a positive fp32 number, not {given!r}")
+    return value
+
+
+def _length(name: str, given: Any) -> int | None:
+    if (value := _integer(given, 0)) is None and given is not None:
         raise ValueError(f"{name} must be an int that is not negative, not {given!r}")
-    return length
+    return value
 
 
-def _window(given: Any) -> tuple[int, int]:
+def _window(name: str, given: Any) -> tuple[int, int]:
     if given is None:
         return -1, -1
     is_pair = isinstance(given, (tuple, list)) and len(given) == 2
     if is_pair or getattr(given, "shape", None) == (2,):
         left, right = _integer(given[0], -1), _integer(given[1], -1)
-        if left is not None and right is not None:
-            return -1 if left >= TOKEN_LIMIT else left, -1 if right >= TOKEN_LIMIT else right
-    raise ValueError(f"window_size must be two ints, each -1 or more, not {given!r}")
+        if left is not None and right is not None:  # the schema's ints have 64 bits
+            return torch.sym_min(left, TOKEN_LIMIT), torch.sym_min(right, TOKEN_LIMIT)
+    raise ValueError(f"{name} must be two ints, each -1 or more, not {given!r}")
+
+
+def _one_of(allowed: tuple[str, ...]) -> Kind:
+    def plain(name: str, given: Any) -> str:
+        if not (isinstance(given, str) and given in allowed):
+            raise ValueError(f"{name} must be one of {allowed}, not {given!r}")
+        return allowed[allowed.index(given)]
+
+    return Kind("str", plain)
+
+
+class Options(NamedTuple):
+    """Validation, the plan cache's key and the operators' schema all follow from these lines."""
+
+    dropout_p: Annotated[float, Kind("float", _probability)] = 0.0
+    softmax_scale: Annotated[float | None, Kind("float?", _scale)] = None
+    causal: Annotated[bool, Kind("bool", flag)] = False
+    window_size: Annotated[Sequence[int], Kind("SymInt[]", _window)] = (-1, -1)
+    softcap: Annotated[float, Kind("float", _cap)] = 0.0
+    deterministic: Annotated[bool, Kind("bool", flag)] = False
+    layout: Annotated[str, _one_of(LAYOUTS)] = "bshd"
+    precision: Annotated[str, _one_of(PRECISIONS)] = "native"
+    rounding: Annotated[str, _one_of(ROUNDINGS)] = "rtne"
+    return_lse: Annotated[bool, Kind("bool", flag)] = False
+    max_seqlen_q: Annotated[int | None, Kind("SymInt", _length)] = None  # varlen calls need both
+    max_seqlen_k: Annotated[int | None, Kind("SymInt", _length)] = None
+
+
+KINDS: dict[str, Kind] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Options, include_extras=True).items()
+}
 
 
 def _integer(given: Any, least: int) -> int | None:
     value = _unwrapped(given)
     is_integer = isinstance(value, _INTEGRAL) and not isinstance(value, bool)
-    return value if is_integer and value >= least else None
+    # A traced int may come from the data. The operator checks its range when it runs.
+    return value if is_integer and (torch.compiler.is_compiling() or value >= least) else None
 
 
 def _number(given: Any) -> float | None:

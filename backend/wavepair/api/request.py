@@ -1,119 +1,105 @@
-"""The arguments of a public call, gathered in the order of the custom operator's schema."""
+"""The arguments of a public call, sorted into tensors and options, and what paths see of them."""
 
-from collections.abc import Sequence
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from wavepair.core import devices
-from wavepair.core.call import FP8_DTYPES, Call, Operands
+from wavepair.api.options import Options
+from wavepair.core import devices, spelling
+from wavepair.core.call import FP8_DTYPES, INPUTS, TOKEN_LIMIT, Call, Operands
 from wavepair.core.memory import fresh_copy
 from wavepair.core.precision import preset
 
-TENSOR_NAMES = (
-    *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "block_table", "alibi_slopes"),
-    *("q_descale", "k_descale", "v_descale"),
-)
-_tensors = attrgetter(*TENSOR_NAMES)
+_TENSORS = Operands._fields[3:]
+_OPTIONS, _DEFAULTS = Options._fields, tuple(Options())
+_NAMES = frozenset({*_TENSORS, *_OPTIONS})
+# From here up a cap changes no fp32 score under 2^88, and a kernel's cap * log2(e) may overflow.
+_NO_SOFTCAP = 2.0**100
 
 
-class Request(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    dropout_p: float = 0.0
-    softmax_scale: float | None = None
-    causal: bool = False
-    window_size: Sequence[int] = (-1, -1)
-    softcap: float = 0.0
-    alibi_slopes: Tensor | None = None
-    deterministic: bool = False
-    layout: str = "bshd"
-    precision: str = "native"
-    rounding: str = "rtne"
-    return_lse: bool = False
-    q_descale: Tensor | None = None
-    k_descale: Tensor | None = None
-    v_descale: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    max_seqlen_q: int = 0
-    max_seqlen_k: int = 0
-    block_table: Tensor | None = None
+class Request:
+    """`tensors` and `options` are as the caller gave them, in the caller's layout."""
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """In the order of `TENSOR_NAMES`."""
-        return _tensors(self)
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, **named: Any) -> None:
+        if not torch.compiler.is_compiling() and not _NAMES.issuperset(named):
+            name = min(named.keys() - _NAMES)
+            raise TypeError(f"unknown option {name!r}; {spelling.hint(name, sorted(_NAMES))}")
+        if type(named.get("window_size")) is list:  # which has no hash
+            named["window_size"] = tuple(named["window_size"])
+        self.tensors = Operands(q, k, v, *map(named.get, _TENSORS))
+        self.options = Options(*map(named.get, _OPTIONS, _DEFAULTS))
 
-    def token_major(self, x: Tensor) -> Tensor:
-        """Views the caller's layout as [B, S, H, D], or the reverse."""
-        return x.transpose(1, 2) if self.layout == "bhsd" else x
+    def named(self) -> dict[str, Any]:
+        values = *self.tensors, *self.options
+        return dict(zip((*Operands._fields, *_OPTIONS), values, strict=True))
 
     def describe(self) -> Call:
         """For a request as `validation.check` returns it."""
-        q_shape, k_shape = self.q.shape, self.k.shape
-        tokens, heads = (2, 1) if self.layout == "bhsd" else (1, -2)
-        if self.cu_seqlens_q is None:
-            batch, seqlen_q, seqlen_k = q_shape[0], q_shape[tokens], k_shape[tokens]
+        tensors, options = self.tensors, self.options
+        q, k, cu_seqlens_q = tensors.q, tensors.k, tensors.cu_seqlens_q
+        tokens, heads = (2, 1) if options.layout == "bhsd" else (1, -2)
+        if cu_seqlens_q is None:
+            batch, seqlen_q, seqlen_k = q.shape[0], q.shape[tokens], k.shape[tokens]
         else:
-            batch = self.cu_seqlens_q.shape[0] - 1
-            seqlen_q, seqlen_k = self.max_seqlen_q, self.max_seqlen_k
-        left, right = self.window_size
-        causal = self.causal or right == 0  # the same mask, under the name that more paths know
+            batch = cu_seqlens_q.shape[0] - 1
+            seqlen_q, seqlen_k = options.max_seqlen_q or 0, options.max_seqlen_k or 0
+        left, right = (-1 if side >= TOKEN_LIMIT else side for side in options.window_size)
+        causal = options.causal or right == 0  # the same mask, under the name that more paths know
+        given = (spec for name, spec in INPUTS.items() if getattr(tensors, name) is not None)
         return Call(
-            chip=devices.chip_of(self.q.device),
-            dtype=self.q.dtype,
-            kv_dtype=self.k.dtype,
-            layout=self.layout,
+            chip=devices.chip_of(q.device),
+            dtype=q.dtype,
+            kv_dtype=k.dtype,
+            layout=options.layout,
             batch=batch,
             seqlen_q=seqlen_q,
             seqlen_k=seqlen_k,
-            heads=q_shape[heads],
-            kv_heads=k_shape[heads],
-            head_dim=q_shape[-1],
-            head_dim_v=self.v.shape[-1],
-            varlen=self.cu_seqlens_q is not None,
-            page_size=0 if self.block_table is None else k_shape[1],
-            scale=q_shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale,
+            heads=q.shape[heads],
+            kv_heads=k.shape[heads],
+            head_dim=q.shape[-1],
+            head_dim_v=tensors.v.shape[-1],
+            varlen=cu_seqlens_q is not None,
+            page_size=0 if tensors.block_table is None else k.shape[1],
+            scale=q.shape[-1] ** -0.5 if options.softmax_scale is None else options.softmax_scale,
             causal=causal,
             window=(left, -1 if causal else right),
-            softcap=self.softcap,
-            dropout_p=self.dropout_p,
-            alibi=self.alibi_slopes is not None,
-            deterministic=self.deterministic,
-            precision=preset(self.precision, self.k.dtype in FP8_DTYPES),
-            rounding=self.rounding,
-            return_lse=self.return_lse,
-            packed_queries=0 if self.cu_seqlens_q is None else q_shape[0],
+            softcap=options.softcap if options.softcap < _NO_SOFTCAP else 0.0,
+            dropout_p=options.dropout_p,
+            deterministic=options.deterministic,
+            precision=preset(options.precision, k.dtype in FP8_DTYPES),
+            rounding=options.rounding,
+            return_lse=options.return_lse,
+            packed_queries=0 if cu_seqlens_q is None else q.shape[0],
+            extras=frozenset(spec.feature for spec in given if spec.is_extra),
         )
 
     def operands(self, call: Call, out: Tensor | None) -> Operands:
-        q, k, v = _dense_rows(self.q), _dense_rows(self.k), _dense_rows(self.v)
-        if self.layout == "bhsd":
-            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if out is not None:
-            out = self.token_major(out) if out.stride()[-1] == 1 and not out.is_neg() else None
-        if not (call.varlen or call.alibi) and self.k_descale is None:
-            return Operands(q, k, v, out)  # the commonest case, for host time
-        return Operands(
-            q,
-            k,
-            v,
-            out,
-            None if self.cu_seqlens_q is None else _dense_rows(self.cu_seqlens_q),
-            None if self.cu_seqlens_k is None else _dense_rows(self.cu_seqlens_k),
-            None if self.block_table is None else _dense_rows(self.block_table),
-            None if self.alibi_slopes is None else _dense_rows(self.alibi_slopes),
-            _per_head(self.q_descale, call.batch, call.heads),
-            _per_head(self.k_descale, call.batch, call.kv_heads),
-            _per_head(self.v_descale, call.batch, call.kv_heads),
-        )
+        """Every tensor of the request, in the form that `Operands` promises to a path."""
+        tensors = self.tensors
+        if tensors.out is not out:
+            tensors = tensors._replace(out=out)
+        if tensors.k_descale is not None:
+            tensors = tensors._replace(
+                q_descale=_per_head(tensors.q_descale, call.batch, call.heads),
+                k_descale=_per_head(tensors.k_descale, call.batch, call.kv_heads),
+                v_descale=_per_head(tensors.v_descale, call.batch, call.kv_heads),
+            )
+        for place, x in enumerate(tensors):
+            # A negated view is replaced too, since its memory has the other sign.
+            if x is not None and (x.stride()[-1] != 1 or x.is_neg()):
+                tensors = _with_dense_rows(tensors, Operands._fields[place], x)
+        if call.layout == "bhsd":
+            views = (None if x is None else x.transpose(1, 2) for x in tensors[:4])
+            return Operands._make((*views, *tensors[4:]))
+        return tensors
 
 
-def _dense_rows(x: Tensor) -> Tensor:
-    """A negated view is copied too, since its memory has the other sign."""
-    return x if x.stride()[-1] == 1 and not x.is_neg() else fresh_copy(x)
+def _with_dense_rows(tensors: Operands, name: str, x: Tensor) -> Operands:
+    if name.endswith("_descale") and not x.is_neg():  # kernels take these with any strides
+        return tensors
+    replacement: Any = None if name == "out" else fresh_copy(x)
+    return tensors._replace(**{name: replacement})
 
 
 def _per_head(descale: Tensor | None, batch: int, heads: int) -> Tensor | None:

@@ -1,53 +1,57 @@
-"""Refuses a bad call before any launch, naming the argument at fault.
-
-`check` reads only shapes, types and options, so `torch.compile` can trace it.
-"""
+"""Refuses a bad call before any launch, naming the argument at fault."""
 
 import torch
 from torch import Tensor
 
 from wavepair.api import options
 from wavepair.api.request import Request
-from wavepair.core.call import FP8_DTYPES, TOKEN_LIMIT, output_dtype
+from wavepair.core.call import FP8_DTYPES, INPUTS, TOKEN_LIMIT, Operands, output_dtype
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, *FP8_DTYPES)
 _ROW_LIMIT = 1 << 31  # keeps tile numbers and grids within 32 bits
 
 
-def check(request: Request, out: Tensor | None, *, varlen: bool) -> Request:
+def check(request: Request) -> Request:
     """Returns the request with its options as plain values."""
-    request = options.plain(request, varlen)
-    _check_types(request)
-    batch = _check_varlen_shapes(request) if varlen else _check_batched_shapes(request)
-    heads, kv_heads = _check_heads(request)
-    _check_sizes(request)
-    _check_descales(request, batch, heads, kv_heads)
-    if request.alibi_slopes is not None:
-        _check_tensor("alibi_slopes", request.alibi_slopes, request.q, torch.float32)
-        _check_shape("alibi_slopes", request.alibi_slopes, (heads,), (batch, heads))
-    if out is not None:
-        _check_tensor("out", out, request.q, output_dtype(request.q.dtype))
-        _check_shape("out", out, (*request.q.shape[:-1], request.v.shape[-1]))
+    request = check_form(request)
+    tensors = request.tensors
+    sizes = _sizes(request)
+    _check_limits(request)
+    for name, spec in INPUTS.items():
+        x = getattr(tensors, name)
+        if x is not None and not (spec.may_be_scalar and x.numel() == 1):
+            shapes = (tuple(sizes[axis] for axis in shape) for shape in spec.shapes)
+            _check_shape(name, x, *shapes)
+    if tensors.out is not None:
+        _check_shape("out", tensors.out, (*tensors.q.shape[:-1], tensors.v.shape[-1]))
     return request
 
 
-def _check_sizes(request: Request) -> None:
-    q, k = request.q.shape, request.k.shape
-    axis = 2 if request.layout == "bhsd" else -3
-    for name, tokens in (
-        ("q", q[axis]),
-        ("k", k[axis]),
-        ("max_seqlen_q", request.max_seqlen_q),
-        ("max_seqlen_k", request.max_seqlen_k),
-    ):
-        if tokens >= TOKEN_LIMIT:
-            raise ValueError(f"{name} has {tokens} tokens; the limit is {TOKEN_LIMIT - 1}")
-    if (rows := request.q.numel() // q[-1]) >= _ROW_LIMIT:
-        raise ValueError(f"q has {rows} rows over all heads; the limit is {_ROW_LIMIT - 1}")
+def check_form(request: Request) -> Request:
+    """The part that compares no size, and so can be traced where sizes come from the data."""
+    named = request.named()
+    for name, kind in options.KINDS.items():
+        named[name] = kind.plain(name, named[name])
+    request = Request(**named)
+    _check_types(request.tensors)
+    varlen = request.tensors.cu_seqlens_q is not None
+    for name, spec in INPUTS.items():
+        if named[name] is not None:
+            _check_tensor(name, named[name], request.tensors.q, spec.dtype)
+            if spec.varlen and not varlen:
+                raise TypeError(f"{name} is for varlen calls, so cu_seqlens_q must be a tensor")
+            if varlen and spec.varlen is False:
+                raise TypeError(f"{name} is for batched calls, not varlen ones")
+    if varlen:
+        _check_varlen_form(request)
+    else:
+        for name in ("q", "k", "v"):
+            _check_rank(name, named[name], 4, request.options.layout)
+    return request
 
 
-def _check_types(request: Request) -> None:
-    q, k, v = request.q, request.k, request.v
+def _check_types(tensors: Operands) -> None:
+    q, k, v = tensors.q, tensors.k, tensors.v
     _check_tensor("q", q, q)
     _check_tensor("k", k, q)
     if q.dtype not in _DTYPES:
@@ -56,74 +60,85 @@ def _check_types(request: Request) -> None:
     if k.dtype != q.dtype and not fp8_cache:
         raise TypeError(f"k has dtype {k.dtype}, but q has {q.dtype}")
     _check_tensor("v", v, q, k.dtype)
+    if tensors.out is not None:
+        _check_tensor("out", tensors.out, q, output_dtype(q.dtype))
+    for name, x, descale in (
+        ("q", q, tensors.q_descale),
+        ("k", k, tensors.k_descale),
+        ("v", v, tensors.v_descale),
+    ):
+        if descale is None and x.dtype in FP8_DTYPES:
+            raise ValueError(f"{name} is FP8, so {name}_descale is required")
+        if descale is not None and x.dtype not in FP8_DTYPES:
+            raise ValueError(f"{name}_descale is for FP8 tensors, but {name} is {x.dtype}")
 
 
-def _check_batched_shapes(request: Request) -> int:
-    q, k, v = request.q, request.k, request.v
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        _check_rank(name, x, 4, request.layout)
-    if k.shape[0] != q.shape[0]:
-        raise ValueError(f"k has batch size {k.shape[0]}, but q has {q.shape[0]}")
-    return q.shape[0]
-
-
-def _check_varlen_shapes(request: Request) -> int:
-    q, starts_q, table = request.q, request.cu_seqlens_q, request.block_table
-    _check_rank("q", q, 3, "tokens, heads, head dim")
-    for name, x in (("k", request.k), ("v", request.v)):
-        if table is None:
+def _check_varlen_form(request: Request) -> None:
+    tensors, scalars = request.tensors, request.options
+    if scalars.layout != "bshd":
+        raise ValueError(f"layout must be one of ('bshd',), not {scalars.layout!r}")
+    for name in ("max_seqlen_q", "max_seqlen_k"):
+        if getattr(scalars, name) is None:
+            raise ValueError(f"{name} must be an int that is not negative, not None")
+    _check_tensor("cu_seqlens_k", tensors.cu_seqlens_k, tensors.q)
+    _check_rank("q", tensors.q, 3, "tokens, heads, head dim")
+    for name, x in (("k", tensors.k), ("v", tensors.v)):
+        if tensors.block_table is None:
             _check_rank(name, x, 3, "tokens, heads, head dim")
         else:
             _check_rank(name, x, 4, "pages, page size, heads, head dim")
-    starts_q = _check_tensor("cu_seqlens_q", starts_q, q, torch.int32)
-    starts_k = _check_tensor("cu_seqlens_k", request.cu_seqlens_k, q, torch.int32)
-    if starts_q.dim() != 1 or starts_q.shape[0] == 0:
-        raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(starts_q.shape)}")
-    _check_shape("cu_seqlens_k", starts_k, tuple(starts_q.shape))
-    batch = starts_q.shape[0] - 1
-    if table is not None:
-        _check_tensor("block_table", table, q, torch.int32)
-        _check_rank("block_table", table, 2, "batch, pages per sequence")
-        _check_shape("block_table", table, (batch, table.shape[1]))
-    return batch
+    if tensors.block_table is not None:
+        _check_rank("block_table", tensors.block_table, 2, "batch, pages per sequence")
 
 
-def _check_heads(request: Request) -> tuple[int, int]:
-    q, k, v = request.q.shape, request.k.shape, request.v.shape
+def _sizes(request: Request) -> dict[str, int]:
+    """The axes that `Input.shapes` may name, once q, k and v agree on them."""
+    tensors, layout = request.tensors, request.options.layout
+    q, k, v = tensors.q.shape, tensors.k.shape, tensors.v.shape
+    if tensors.cu_seqlens_q is None:
+        if k[0] != (batch := q[0]):
+            raise ValueError(f"k has batch size {k[0]}, but q has {batch}")
+    elif len(shape := tensors.cu_seqlens_q.shape) != 1 or (batch := shape[0] - 1) < 0:
+        raise ValueError(f"cu_seqlens_q must have shape (batch + 1,), not {tuple(shape)}")
     if v[:-1] != k[:-1]:
         raise ValueError(f"v has shape {tuple(v)}, which does not match k's {tuple(k)}")
     if k[-1] != q[-1]:
         raise ValueError(f"k has head dim {k[-1]}, but q has {q[-1]}")
     if q[-1] == 0 or v[-1] == 0:
         raise ValueError(f"q and v have head dims {q[-1]} and {v[-1]}; neither may be 0")
-    axis = 1 if request.layout == "bhsd" else -2
-    if k[axis] == 0 or q[axis] % k[axis] != 0:
+    tokens, heads = (2, 1) if layout == "bhsd" else (-3, -2)
+    if k[heads] == 0 or q[heads] % k[heads] != 0:
         raise ValueError(
-            f"q has {q[axis]} heads, which is not a multiple of k's {k[axis]} "
-            f"(with layout={request.layout!r})"
+            f"q has {q[heads]} heads, which is not a multiple of k's {k[heads]} "
+            f"(with layout={layout!r})"
         )
-    return q[axis], k[axis]
+    return {
+        "batch": batch,
+        "batch + 1": batch + 1,
+        "heads": q[heads],
+        "kv_heads": k[heads],
+        "seqlen_q": q[tokens],
+        "seqlen_k": k[tokens],
+        "pages": 0 if tensors.block_table is None else tensors.block_table.shape[1],
+    }
 
 
-def _check_descales(request: Request, batch: int, heads: int, kv_heads: int) -> None:
-    for name, x, descale, own_heads in (
-        ("q", request.q, request.q_descale, heads),
-        ("k", request.k, request.k_descale, kv_heads),
-        ("v", request.v, request.v_descale, kv_heads),
+def _check_limits(request: Request) -> None:
+    q, k, scalars = request.tensors.q, request.tensors.k, request.options
+    axis = 2 if scalars.layout == "bhsd" else -3
+    for name, tokens in (
+        ("q", q.shape[axis]),
+        ("k", k.shape[axis]),
+        ("max_seqlen_q", scalars.max_seqlen_q or 0),
+        ("max_seqlen_k", scalars.max_seqlen_k or 0),
     ):
-        if descale is None:
-            if x.dtype in FP8_DTYPES:
-                raise ValueError(f"{name} is FP8, so {name}_descale is required")
-            continue
-        if x.dtype not in FP8_DTYPES:
-            raise ValueError(f"{name}_descale is for FP8 tensors, but {name} is {x.dtype}")
-        _check_tensor(f"{name}_descale", descale, x, torch.float32)
-        if descale.numel() != 1:
-            shapes = (own_heads,), (batch, own_heads), (kv_heads,), (batch, kv_heads)
-            _check_shape(f"{name}_descale", descale, *shapes)
+        if tokens >= TOKEN_LIMIT:
+            raise ValueError(f"{name} has {tokens} tokens; the limit is {TOKEN_LIMIT - 1}")
+    if (rows := q.numel() // q.shape[-1]) >= _ROW_LIMIT:
+        raise ValueError(f"q has {rows} rows over all heads; the limit is {_ROW_LIMIT - 1}")
 
 
-def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
@@ -134,7 +149,6 @@ def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = N
         raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
     if dtype is not None and x.dtype != dtype:
         raise TypeError(f"{name} has dtype {x.dtype}; expected {dtype}")
-    return x
 
 
 def _check_rank(name: str, x: Tensor, rank: int, meaning: str) -> None:

@@ -89,7 +89,7 @@ def _option(text: str, item: str) -> tuple[str, Any]:
 
 def describe(name: str, request: Request, chip: Chip) -> Call:
     try:
-        checked = validation.check(request, None, varlen=False)
+        checked = validation.check(request)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None
     return checked.describe()._replace(chip=chip)

@@ -1,7 +1,7 @@
 """One attention call, as the paths see it: a hashable description, and its tensors."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LAYOUTS = ("bshd", "bhsd")
 ROUNDINGS = ("rtne", "rtna", "rtz")
 TOKEN_LIMIT = 1 << 30  # every length is below it, so kernels may add two in signed 32 bits
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # a GPU may flush anything less to zero
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -37,7 +38,7 @@ class Feature(str, Enum):
     ALIBI = "alibi_slopes"
     FP8 = "precision='fp8'"
     FP8_INPUTS = "FP8 inputs"
-    NONPOSITIVE_SCALE = "softmax_scale <= 0"
+    NONPOSITIVE_SCALE = "softmax_scale <= 0 in fp32"
 
 
 class Call(NamedTuple):
@@ -61,12 +62,16 @@ class Call(NamedTuple):
     window: tuple[int, int]  # keys seen left and right of the diagonal; -1 is unbounded
     softcap: float
     dropout_p: float
-    alibi: bool
     deterministic: bool
     precision: Precision
     rounding: str
     return_lse: bool
     packed_queries: int = 0  # varlen: the length of q's token axis
+    extras: frozenset[Feature] = frozenset()  # of the optional tensors that no field above tells of
+
+    @property
+    def alibi(self) -> bool:
+        return Feature.ALIBI in self.extras
 
     @property
     def windowed(self) -> bool:
@@ -95,14 +100,13 @@ class Call(NamedTuple):
             Feature.WINDOW: self.windowed,
             Feature.SOFTCAP: self.softcap > 0,
             Feature.DROPOUT: self.dropout_p > 0,
-            Feature.ALIBI: self.alibi,
             Feature.FP8_INPUTS: self.kv_dtype in FP8_DTYPES,
-            Feature.NONPOSITIVE_SCALE: self.scale <= 0,
+            Feature.NONPOSITIVE_SCALE: self.scale < _SMALLEST_SCALE,
         }
         features = [feature for feature, wanted in asked.items() if wanted]
         if self.precision.reduced:
             features.append(Feature(f"precision={self.precision.name!r}"))
-        return frozenset(features)
+        return self.extras.union(features)
 
     def lacks(self, *supported: Feature) -> str | None:
         """The refusal of a kernel that has only the `supported` features, if it must refuse."""
@@ -114,25 +118,61 @@ class Call(NamedTuple):
         return self._replace(precision=preset(name, self.kv_dtype in FP8_DTYPES))
 
 
+class Input(NamedTuple):
+    """Declares an optional input tensor of the public functions."""
+
+    feature: Feature  # what a path must list to be given it
+    dtype: torch.dtype
+    shapes: list[tuple[str, ...]]  # that a caller may give, in the axes of `validation._sizes`
+    varlen: bool | None = None  # True: only for varlen calls. False: only for batched ones
+    may_be_scalar: bool = False  # one element, of any shape, may stand for all
+
+    @property
+    def is_extra(self) -> bool:
+        return self.feature not in (Feature.VARLEN, Feature.PAGED, Feature.FP8_INPUTS)
+
+
+def _per_head(*axes: str) -> list[tuple[str, ...]]:
+    return [shape for heads in axes for shape in ((heads,), ("batch", heads))]
+
+
+_CU_SEQLENS = Input(Feature.VARLEN, torch.int32, [("batch + 1",)], varlen=True)
+_KV_DESCALE = Input(Feature.FP8_INPUTS, torch.float32, _per_head("kv_heads"), may_be_scalar=True)
+_Q_DESCALE = _KV_DESCALE._replace(shapes=_per_head("heads", "kv_heads"))
+
+
 class Operands(NamedTuple):
     """A call's tensors, all on one device, none empty, each with a last stride of 1.
 
     Whatever the caller's layout, q, k, v and out are [B, S, H, D] views. Varlen has [T, H, D], and
     paged K and V are [pages, page_size, Hkv, D]. Other strides and alignment are arbitrary.
+
+    This is also the one declaration of each tensor argument. Its validation, its feature, and its
+    place in the plan cache's key and the operators' schema follow from it. Add new ones last.
     """
 
     q: Tensor
     k: Tensor
     v: Tensor
     out: Tensor | None = None  # the caller's own, if any
-    cu_seqlens_q: Tensor | None = None  # int32 [B + 1], as is cu_seqlens_k
-    cu_seqlens_k: Tensor | None = None
-    block_table: Tensor | None = None  # int32 [B, pages per sequence]
-    alibi_slopes: Tensor | None = None  # fp32 [H] or [B, H]
-    # Given exactly for the FP8 tensors: fp32 [B, that tensor's heads], with any strides.
-    q_descale: Tensor | None = None
-    k_descale: Tensor | None = None
-    v_descale: Tensor | None = None
+    cu_seqlens_q: Annotated[Tensor | None, _CU_SEQLENS] = None
+    cu_seqlens_k: Annotated[Tensor | None, _CU_SEQLENS] = None
+    block_table: Annotated[
+        Tensor | None, Input(Feature.PAGED, torch.int32, [("batch", "pages")], varlen=True)
+    ] = None
+    alibi_slopes: Annotated[
+        Tensor | None, Input(Feature.ALIBI, torch.float32, _per_head("heads"))
+    ] = None
+    # Given exactly for the FP8 tensors. A path gets [B, that tensor's heads], with any strides.
+    q_descale: Annotated[Tensor | None, _Q_DESCALE] = None
+    k_descale: Annotated[Tensor | None, _KV_DESCALE] = None
+    v_descale: Annotated[Tensor | None, _KV_DESCALE] = None
+
+
+INPUTS: dict[str, Input] = {
+    name: hint.__metadata__[0]
+    for name, hint in list(get_type_hints(Operands, include_extras=True).items())[4:]
+}
 
 
 class Result(NamedTuple):

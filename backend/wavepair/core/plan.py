@@ -10,6 +10,13 @@ from wavepair.core.call import Operands, Result
 Refusal = str
 
 
+class BuildError(RuntimeError):
+    """From `Plan.run`, before it has written anything: its kernel could not be compiled.
+
+    The dispatcher then bars that kernel, and gives the call to the next path.
+    """
+
+
 class Plan(Protocol):
     """Shared by threads, streams and devices of one kind, so it holds no tensor."""
 

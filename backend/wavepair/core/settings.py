@@ -17,6 +17,7 @@ _NAMES = (
     "WAVEPAIR_SIMULATE",
     "WAVEPAIR_TUNING",
 )
+_ENCODED_NAMES = tuple(map(os.fsencode, _NAMES))
 _PATHS = config.table("routing")["order"]
 # Kubernetes gives these to every pod beside a service whose name starts with "wavepair".
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
@@ -32,6 +33,11 @@ def check() -> None:
     fp8_settings = fp8_p, fp8_rotates, fp8_smooths_k
     for read in (forced_path, simulated_arch, self_check_is_on, *fp8_settings):
         read()
+
+
+def snapshot() -> tuple[bytes | None, ...]:
+    """Changes whenever a setting does. `os.environ.get` would take twenty times as long."""
+    return tuple(map(os.environ._data.get, _ENCODED_NAMES))  # type: ignore[attr-defined]
 
 
 def given() -> dict[str, str]:

@@ -15,7 +15,14 @@ _workers: dict[int, str] = {}  # by process id, since a forked worker inherits t
 # Servers often kill their workers outright, so the counts are also logged on the way.
 _MILESTONES = {10**power for power in range(2, 13)}
 
-os.register_at_fork(after_in_child=_calls.clear)  # each worker counts its own calls
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()  # a thread that held the old one does not exist in the child
+    _calls.clear()  # each worker counts its own calls
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def stats() -> dict[str, int]:

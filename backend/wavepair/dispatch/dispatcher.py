@@ -1,20 +1,24 @@
-"""Gives each call to the first path that accepts it."""
+"""Runs a call along its route, and chooses again if that route's kernel proves unusable."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 import torch
 
 from wavepair import paths
-from wavepair.core import precision, settings, stats
+from wavepair.core import settings, stats
 from wavepair.core.call import Call, Operands, Result
-from wavepair.core.plan import Plan, Refusal
-from wavepair.dispatch import routing, self_check
+from wavepair.core.devices import Chip
+from wavepair.core.plan import BuildError, Plan, Refusal
+from wavepair.dispatch import choice, self_check
+from wavepair.dispatch.choice import Baseline, Route
+from wavepair.dispatch.routing import FRAMEWORK
 
-_WhyNot = Callable[[str, Call], str | None]
-_Run = tuple[str, Plan]
 _UNCHECKED = "its self-check cannot run in a graph capture; make one such call before capturing"
+
+# The plan cache. `api.plan_cache` fills it, and its keys include the device.
+routes: dict[Hashable, Route] = {}
+_unbuilt: dict[tuple[str, str, Chip], Refusal] = {}  # by path, kernel and chip
 
 
 class UnsupportedCallError(RuntimeError):
@@ -27,120 +31,111 @@ class Explanation:
     precision: str  # what that path would compute in
     declined: dict[str, str]  # each better path, and its reason
     kernel: str | None = None  # the variant that would run
+    notice: str | None = None  # why `precision` is not the one asked for
 
     def __str__(self) -> str:
-        head = f"runs on {self.path}" if self.path else "no path can serve this call"
-        return "\n".join([head, *(f"  not {path}: {why}" for path, why in self.declined.items())])
+        lines = [f"runs on {self.path}" if self.path else "no path can serve this call"]
+        lines += [f"  not {path}: {why}" for path, why in self.declined.items()]
+        return "\n".join([*lines, f"  {self.notice}"] if self.notice else lines)
 
 
-@dataclass
-class _Route:
-    choice: Explanation
-    ready: dict[torch.device, _Run] = field(default_factory=dict)  # where no self-check is due
-
-
-def explain(call: Call, forced: str | None) -> Explanation:
-    """Decides afresh."""
+def decide(call: Call, baseline: Baseline | None = None) -> Route:
     settings.check()
-    return _choose(call, forced, _why_not)
+    return choice.choose(call, baseline, settings.forced_path(), _ask)
 
 
-def recall(call: Call) -> Explanation:
-    """The decision that `dispatch` follows. Plugins ask before every call, so it must be cheap."""
-    choice = _route(call, settings.forced_path()).choice
-    return Explanation(choice.path, choice.precision, dict(choice.declined), choice.kernel)
+def explain(call: Call, forced: str | None, baseline: Baseline | None = None) -> Explanation:
+    """Decides afresh, as if WAVEPAIR_PATH were `forced`."""
+    settings.check()
+    return explanation(choice.choose(call, baseline, forced, _ask))
 
 
-def dispatch(call: Call, operands: Operands) -> Result:
-    forced, device = settings.forced_path(), operands.q.device
-    name, plan = _route(call, forced).ready.get(device) or _first_use(call, forced, device)
-    result = plan.run(operands)
-    stats.count(name)
+def explanation(route: Route) -> Explanation:
+    kernel = route.plan.kernel if route.plan else None
+    precision = route.served.precision.name
+    return Explanation(route.path, precision, dict(route.declined), kernel, route.notice)
+
+
+def plan_of(route: Route) -> Plan | Refusal:
+    """The route's plan, or why the framework should serve the call. Raises if nothing may."""
+    if route.plan is not None:
+        return route.plan
+    if route.path != FRAMEWORK:
+        forced = settings.forced_path()
+        setting = f"WAVEPAIR_PATH={forced}: " if forced else ""
+        raise UnsupportedCallError(f"{setting}{explanation(route)}")
+    reasons = [f"{path}: {why}" for path, why in route.declined.items() if path != "aiter"]
+    return "; ".join([route.notice, *reasons] if route.notice else reasons) or "WAVEPAIR_PATH=aiter"
+
+
+def dispatch(route: Route, operands: Operands) -> Result | Refusal:
+    """Refuses only a route with a baseline, and has then written and counted nothing."""
+    if not route.ready:
+        route = _first_use(route, operands.q.device)
+    if (plan := route.plan) is None:
+        return plan_of(route)
+    try:
+        result = plan.run(operands)
+    except BuildError as error:
+        assert route.path
+        _unbuilt[route.path, plan.kernel, route.asked.chip] = (
+            f"{plan.kernel} did not build: {error}"
+        )
+        forget()
+        return dispatch(decide(route.asked, route.baseline), operands)
+    if route.path:
+        stats.count(route.path)
     return result
 
 
 def forget() -> None:
-    """Drops every remembered decision."""
-    _route.cache_clear()
+    """Empties the plan cache, since any number of its routes may lead to one kernel."""
+    routes.clear()
 
 
-def _why_not(name: str, call: Call) -> str | None:
+def _ask(name: str, call: Call) -> Plan | Refusal:
     plan = paths.plan(name, call)
-    return plan if isinstance(plan, Refusal) else self_check.why_disabled(name, call)
+    if isinstance(plan, Refusal):
+        return plan
+    unbuilt = _unbuilt.get((name, plan.kernel, call.chip)) if _unbuilt else None
+    return unbuilt or self_check.why_disabled(name, call) or plan
 
 
-def _plan(name: str, call: Call) -> Plan:
-    plan = paths.plan(name, call)
-    assert not isinstance(plan, Refusal), plan
-    return plan
-
-
-def _choose(call: Call, forced: str | None, why_not: _WhyNot) -> Explanation:
-    declined: dict[str, str] = {}
-    for name in [forced] if forced else routing.order():
-        reason = why_not(name, call)
-        if reason is None:
-            path = name if forced else _fastest(name, call, declined, why_not)
-            return Explanation(path, call.precision.name, declined, _plan(path, call).kernel)
-        declined[name] = reason
-    if (more_exact := precision.more_exact(call.precision)) and not forced:
-        native = _choose(call.with_precision(more_exact), forced, why_not)
-        reasons = {
-            name: why if why == declined[name] else f"{declined[name]}; in 16 bits, {why}"
-            for name, why in native.declined.items()
-        }
-        return Explanation(native.path, native.precision, reasons, native.kernel)
-    return Explanation(None, call.precision.name, declined)
-
-
-def _fastest(name: str, call: Call, declined: dict[str, str], why_not: _WhyNot) -> str:
-    """Follows the yields from a path that accepts the call, adding their reasons to `declined`."""
-    for rule in routing.yields(name, call):
-        if rule.to not in declined and why_not(rule.to, call) is None:
-            declined[name] = f"{rule.to} is faster here: {rule.reason}"
-            return _fastest(rule.to, call, declined, why_not)
-    return name
-
-
-@lru_cache(maxsize=4096)
-def _route(call: Call, forced: str | None) -> _Route:
-    return _Route(explain(call, forced))
-
-
-def _first_use(call: Call, forced: str | None, device: torch.device) -> _Run:
-    route = _route(call, forced)
-    name, served = route.choice.path, call.with_precision(route.choice.precision)
-    if name and self_check.is_due(name, served, device):
+def _first_use(route: Route, device: torch.device) -> Route:
+    """The route to follow now: this one once its kernel has passed, or else the next best."""
+    if route.path is None or route.plan is None:
+        return route
+    if self_check.is_due(route.path, route.served, device):
         if self_check.is_capturing(device):
-            return _in_capture(call, forced, device)  # not remembered, as it is second best
-        self_check.run(name, served, device)
-    if name and self_check.why_disabled(name, served):  # by that check, or by another thread's
-        _route.cache_clear()  # other calls may have been routed to the same kernel
-        return _first_use(call, forced, device)
-    route.ready[device] = run = _follow(route.choice, call, forced)
-    return run
+            return _announced(_in_capture(route, device))  # second best, so never `ready`
+        self_check.run(route.path, route.served, device)
+    if self_check.why_disabled(route.path, route.served):  # by that check, or another thread's
+        forget()
+        return _first_use(decide(route.asked, route.baseline), device)
+    route.ready = True
+    return _announced(route)
 
 
-def _in_capture(call: Call, forced: str | None, device: torch.device) -> _Run:
+def _in_capture(route: Route, device: torch.device) -> Route:
     """Passes over unchecked kernels, unless nothing else could be captured."""
 
-    def why_not(name: str, call: Call) -> str | None:
-        unchecked = self_check.is_due(name, call, device)
-        return _why_not(name, call) or (_UNCHECKED if unchecked else None)
+    def ask(name: str, call: Call) -> Plan | Refusal:
+        plan = _ask(name, call)
+        unchecked = not isinstance(plan, Refusal) and self_check.is_due(name, call, device)
+        return _UNCHECKED if unchecked else plan
 
-    choice = _choose(call, forced, why_not)
-    if choice.path is None or (choice.path == "torch" and call.varlen):  # torch reads the lengths
-        choice = explain(call, forced)
-        stats.warn_once(f"capturing an unchecked {choice.path} kernel: {_UNCHECKED}")
-    return _follow(choice, call, forced)
+    other = choice.choose(route.asked, route.baseline, settings.forced_path(), ask)
+    reads_lengths_on_host = other.path == "torch" and route.asked.varlen
+    if other.path is not None and not reads_lengths_on_host:
+        return other
+    stats.warn_once(f"capturing an unchecked {route.path} kernel: {_UNCHECKED}")
+    return route
 
 
-def _follow(choice: Explanation, call: Call, forced: str | None) -> _Run:
-    if choice.path is None:
-        setting = f"WAVEPAIR_PATH={forced}: " if forced else ""
-        raise UnsupportedCallError(f"{setting}{choice}")
-    for name, reason in choice.declined.items():
-        stats.warn_once(f"not using {name}: {reason}")
-    if choice.precision != call.precision.name:
-        stats.warn_once(f"no FP8 path on {call.chip.arch} for this call; computing in {call.dtype}")
-    return choice.path, _plan(choice.path, call.with_precision(choice.precision))
+def _announced(route: Route) -> Route:
+    if route.plan is not None:  # a plugin logs what it hands back
+        for name, reason in route.declined.items():
+            stats.warn_once(f"not using {name}: {reason}")
+        if route.notice:
+            stats.warn_once(route.notice)
+    return route

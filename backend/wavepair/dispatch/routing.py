@@ -10,9 +10,14 @@ import torch
 
 from wavepair.core import config
 from wavepair.core.call import Call, dtype_name
+from wavepair.core.plan import Plan
 from wavepair.dispatch import tuning
 from wavepair.paths.hip import cost
 from wavepair.paths.torch import sdpa_serves
+
+# What a rule may yield to, beside a path.
+FRAMEWORK = "framework"
+MORE_EXACT = "more_exact"
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "not": operator.ne}
 
@@ -35,25 +40,45 @@ def rules() -> list[Yield]:
     return [Yield(**rule) for rule in config.table("routing").get("yield", [])]
 
 
-def yields(path: str, call: Call) -> Iterator[Yield]:
-    """The rules under which `path` would rather leave this call to another."""
-    if measured := tuning.order(call):  # what this GPU measured replaces the shipped rules
+def yields(path: str, call: Call, plan: Plan, rival: Call | None = None) -> Iterator[Yield]:
+    """The rules under which `path` would rather leave this call to another path.
+
+    `rival` is the call as AITER would get it, if that is in another rounding.
+    """
+    rival = rival or call
+    # What this GPU measured replaces the shipped rules.
+    if measured := tuning.order(rival) or tuning.order(call):
         for faster in takewhile(lambda name: name != path, measured):
             if faster != "torch" or sdpa_serves(call):  # only its fused form is ever timed
                 yield Yield(path, faster, "measured by `wavepair tune`", {})
         return
     for rule in rules():
-        if rule.path == path and all(_meets(_fact(call, k), want) for k, want in rule.when.items()):
+        if rule.path == path and rule.to in order() and _holds(rule, rival, plan):
             yield rule
 
 
-def _fact(call: Call, name: str) -> Any:
-    if name == "sdpa":
-        return sdpa_serves(call)
-    if name == "lead_over_aiter":
-        return cost.lead_over_aiter(call)
-    if name == "precision":
-        return call.precision.name
+def why_leave(path: str, to: str, call: Call, plan: Plan) -> str | None:
+    """The reason of a rule that sends this call to `FRAMEWORK`, or to `MORE_EXACT`."""
+    if to == FRAMEWORK and tuning.order(call)[:1] == [path]:
+        return None  # it was measured fastest on this GPU
+    matching = (rule for rule in rules() if (rule.path, rule.to) == (path, to))
+    return next((rule.reason for rule in matching if _holds(rule, call, plan)), None)
+
+
+def _holds(rule: Yield, call: Call, plan: Plan) -> bool:
+    return all(_meets(_fact(name, call, plan), wanted) for name, wanted in rule.when.items())
+
+
+def _fact(name: str, call: Call, plan: Plan) -> Any:
+    match name:
+        case "sdpa":
+            return sdpa_serves(call)
+        case "lead_over_aiter":
+            return cost.lead_over_aiter(call)
+        case "kernel":
+            return plan.kernel.partition(" ")[0]
+        case "precision":
+            return call.precision.name
     value = getattr(call.chip if hasattr(call.chip, name) else call, name)
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 

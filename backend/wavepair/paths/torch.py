@@ -37,7 +37,7 @@ def check_chip(chip: Chip) -> None:
 
 
 def plan(call: Call) -> Plan | Refusal:
-    return FunctionPlan("sdpa" if sdpa_serves(call) else "chunked", partial(run, call))
+    return FunctionPlan("sdpa" if _is_fused(call) else "chunked", partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -45,7 +45,7 @@ def run(call: Call, operands: Operands) -> Result:
     if torch.is_autocast_enabled(device_type):  # the other paths compute in the inputs' type
         with torch.autocast(device_type, enabled=False):
             return run(call, operands)
-    if sdpa_serves(call):
+    if _is_fused(call):
         # cuDNN returns wrong values, and no error, for rows that are not aligned.
         q, k, v = (memory.aligned(x).transpose(1, 2) for x in operands[:3])
         grouped = call.kv_heads != call.heads
@@ -73,6 +73,12 @@ def sdpa_serves(call: Call) -> bool:
         and call.head_dim == call.head_dim_v
         and (call.seqlen_q == call.seqlen_k or not call.causal)
     )
+
+
+def _is_fused(call: Call) -> bool:
+    """With less than one vector of keys, SDPA on a CPU turns a row of NaN scores into zeros."""
+    on_cpu = call.chip.arch == "cpu" or call.chip.simulated
+    return sdpa_serves(call) and not (on_cpu and call.seqlen_k < 16)
 
 
 def _sequences(call: Call, operands: Operands) -> Iterator[tuple[int | slice, Tensor, Tensor]]:

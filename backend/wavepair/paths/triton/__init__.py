@@ -33,7 +33,13 @@ features = frozenset(
 
 def plan(call: Call) -> Plan | Refusal:
     refusal = _why_not_types(call) or _why_not_grid(call) or _why_no_triton()
-    return refusal or FunctionPlan(kernel_name(call), partial(run, call))
+    hopper = (
+        (call.chip.arch, call.head_dim, call.head_dim_v) == ("sm_90", 128, 128)
+        and not call.lacks(Feature.CAUSAL, Feature.GQA, Feature.FP8)
+        and call.precision.rotate == call.precision.reduced
+    )
+    kernel = f"{'hopper' if hopper else 'portable'} {kernel_name(call)}"
+    return refusal or FunctionPlan(kernel, partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
