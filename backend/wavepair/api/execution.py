@@ -44,7 +44,10 @@ def empty_route(request: Request, call: Call) -> Route | None:
 
 
 def _no_keys(call: Call, operands: Operands) -> Result:
-    return Result(empty_output(call, operands).zero_(), empty_lse(operands.q).fill_(-math.inf))
+    lse = empty_lse(operands.q).fill_(-math.inf)
+    if operands.sinks is not None:
+        lse.copy_(operands.sinks[:, None])
+    return Result(empty_output(call, operands).zero_(), lse)
 
 
 def _check_writable(out: Tensor, tensors: Operands) -> None:

@@ -36,6 +36,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention over a batch: q is [B, Sq, H, D], k and v are [B, Sk, Hkv, D].
 
@@ -48,7 +49,7 @@ def flash_attn_func(
         window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
         deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale,
+        v_descale=v_descale, sinks=sinks,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 
@@ -79,6 +80,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention over packed sequences: q is [total_q, H, D], k and v are [total_k, Hkv, D].
 
@@ -93,7 +95,7 @@ def flash_attn_varlen_func(
         deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table, sinks=sinks,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 

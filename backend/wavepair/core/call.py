@@ -39,6 +39,7 @@ class Feature(str, Enum):
     FP8 = "precision='fp8'"
     FP8_INPUTS = "FP8 inputs"
     NONPOSITIVE_SCALE = "softmax_scale <= 0 in fp32"
+    SINKS = "sinks"
 
 
 class Call(NamedTuple):
@@ -167,6 +168,8 @@ class Operands(NamedTuple):
     q_descale: Annotated[Tensor | None, _Q_DESCALE] = None
     k_descale: Annotated[Tensor | None, _KV_DESCALE] = None
     v_descale: Annotated[Tensor | None, _KV_DESCALE] = None
+    # One more logit in each row's denominator and LSE, with no value. It is not scaled or capped.
+    sinks: Annotated[Tensor | None, Input(Feature.SINKS, torch.float32, [("heads",)])] = None
 
 
 INPUTS: dict[str, Input] = {

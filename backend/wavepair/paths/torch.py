@@ -28,6 +28,7 @@ features = frozenset(
         Feature.ALIBI,
         Feature.FP8_INPUTS,
         Feature.NONPOSITIVE_SCALE,
+        Feature.SINKS,
     }
 )
 
@@ -58,10 +59,8 @@ def run(call: Call, operands: Operands) -> Result:
     for index, (rows, k, v) in enumerate(_sequences(call, operands)):
         q = _widen(operands.q[rows], operands.q_descale, index)
         k, v = _widen(k, operands.k_descale, index), _widen(v, operands.v_descale, index)
-        slopes = operands.alibi_slopes
-        if slopes is not None:
-            slopes = slopes.expand(call.batch, call.heads)[index]
-        _attend(call, q, k, v, slopes, out[rows], lse[:, rows] if call.varlen else lse[rows])
+        own = Result(out[rows], lse[:, rows] if call.varlen else lse[rows])
+        _attend(call, operands, index, q, k, v, own)
     return Result(out, lse)
 
 
@@ -119,23 +118,28 @@ def _widen(x: Tensor, descale: Tensor | None, sequence: int) -> Tensor:
 
 
 def _attend(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, out: Tensor, lse: Tensor
+    call: Call, operands: Operands, sequence: int, q: Tensor, k: Tensor, v: Tensor, result: Result
 ) -> None:
-    len_q, len_k = q.shape[1], k.shape[1]
-    if len_k == 0:
-        out.zero_()
-        lse.fill_(-math.inf)
-        return
+    """One sequence, a few rows at a time. q, k and v are [heads, tokens, head dim]."""
+    out, lse = result
+    assert lse is not None
+    slopes = operands.alibi_slopes
+    if slopes is not None:
+        slopes = slopes.expand(call.batch, call.heads)[sequence]
+    seqlen_q, seqlen_k = q.shape[1], k.shape[1]
     k, v = (x.repeat_interleave(call.group, dim=0) for x in (k, v))
-    step = max(1, _SCORES_PER_CHUNK // (call.heads * len_k))
-    diagonal = torch.arange(len_q, device=q.device)[:, None] + (len_k - len_q)
-    for start in range(0, len_q, step):
+    step = max(1, _SCORES_PER_CHUNK // (call.heads * max(1, seqlen_k)))
+    diagonal = torch.arange(seqlen_q, device=q.device)[:, None] + (seqlen_k - seqlen_q)
+    for start in range(0, seqlen_q, step):
         rows = slice(start, start + step)
-        ahead = torch.arange(len_k, device=q.device) - diagonal[rows]
+        ahead = torch.arange(seqlen_k, device=q.device) - diagonal[rows]
         scores = _shape_scores(call, q[:, rows] @ k.mT * call.scale, ahead, slopes)
+        if operands.sinks is not None:
+            sinks = operands.sinks[:, None, None].expand(-1, scores.shape[1], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
         row_lse = scores.logsumexp(dim=-1)
         weights = scores.softmax(dim=-1).masked_fill(row_lse[..., None] == -math.inf, 0)
-        out[rows] = (dropout(weights, call.dropout_p) @ v).transpose(0, 1)
+        out[rows] = (dropout(weights[..., :seqlen_k], call.dropout_p) @ v).transpose(0, 1)
         lse[:, rows] = row_lse
 
 
