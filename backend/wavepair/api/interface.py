@@ -37,6 +37,7 @@ def flash_attn_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
 ) -> Any:
     """Attention over a batch: q is [B, Sq, H, D], k and v are [B, Sk, Hkv, D].
 
@@ -49,7 +50,7 @@ def flash_attn_func(
         window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
         deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, sinks=sinks,
+        v_descale=v_descale, sinks=sinks, key_mask=key_mask,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 

@@ -40,6 +40,7 @@ class Feature(str, Enum):
     FP8_INPUTS = "FP8 inputs"
     NONPOSITIVE_SCALE = "softmax_scale <= 0 in fp32"
     SINKS = "sinks"
+    KEY_MASK = "key_mask"
 
 
 class Call(NamedTuple):
@@ -170,6 +171,10 @@ class Operands(NamedTuple):
     v_descale: Annotated[Tensor | None, _KV_DESCALE] = None
     # One more logit in each row's denominator and LSE, with no value. It is not scaled or capped.
     sinks: Annotated[Tensor | None, Input(Feature.SINKS, torch.float32, [("heads",)])] = None
+    # True where a key is seen. Hidden keys and their values may hold anything, NaN included.
+    key_mask: Annotated[
+        Tensor | None, Input(Feature.KEY_MASK, torch.bool, [("batch", "seqlen_k")], varlen=False)
+    ] = None
 
 
 INPUTS: dict[str, Input] = {

@@ -28,6 +28,7 @@ features = frozenset(
         Feature.ALIBI,
         Feature.FP8_INPUTS,
         Feature.NONPOSITIVE_SCALE,
+        Feature.KEY_MASK,
         Feature.SINKS,
     }
 )
@@ -126,6 +127,9 @@ def _attend(
     slopes = operands.alibi_slopes
     if slopes is not None:
         slopes = slopes.expand(call.batch, call.heads)[sequence]
+    hidden = None if operands.key_mask is None else ~operands.key_mask[sequence]
+    if hidden is not None:
+        v = v.masked_fill(hidden[:, None], 0)  # a weight of 0 would not cancel a NaN
     seqlen_q, seqlen_k = q.shape[1], k.shape[1]
     k, v = (x.repeat_interleave(call.group, dim=0) for x in (k, v))
     step = max(1, _SCORES_PER_CHUNK // (call.heads * max(1, seqlen_k)))
@@ -134,6 +138,8 @@ def _attend(
         rows = slice(start, start + step)
         ahead = torch.arange(seqlen_k, device=q.device) - diagonal[rows]
         scores = _shape_scores(call, q[:, rows] @ k.mT * call.scale, ahead, slopes)
+        if hidden is not None:
+            scores = scores.masked_fill(hidden, -math.inf)
         if operands.sinks is not None:
             sinks = operands.sinks[:, None, None].expand(-1, scores.shape[1], 1)
             scores = torch.cat([scores, sinks], dim=-1)
