@@ -82,6 +82,7 @@ def flash_attn_varlen_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     sinks: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> Any:
     """Attention over packed sequences: q is [total_q, H, D], k and v are [total_k, Hkv, D].
 
@@ -97,6 +98,7 @@ def flash_attn_varlen_func(
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table, sinks=sinks,
+        seqused_k=seqused_k,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 

@@ -41,6 +41,7 @@ class Feature(str, Enum):
     NONPOSITIVE_SCALE = "softmax_scale <= 0 in fp32"
     SINKS = "sinks"
     KEY_MASK = "key_mask"
+    SEQUSED_K = "seqused_k"
 
 
 class Call(NamedTuple):
@@ -174,6 +175,10 @@ class Operands(NamedTuple):
     # True where a key is seen. Hidden keys and their values may hold anything, NaN included.
     key_mask: Annotated[
         Tensor | None, Input(Feature.KEY_MASK, torch.bool, [("batch", "seqlen_k")], varlen=False)
+    ] = None
+    # Each sequence's keys. cu_seqlens_k then gives only where they start, and is unread if paged.
+    seqused_k: Annotated[
+        Tensor | None, Input(Feature.SEQUSED_K, torch.int32, [("batch",)], varlen=True)
     ] = None
 
 

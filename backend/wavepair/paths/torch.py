@@ -1,7 +1,7 @@
 """Plain PyTorch: serves every 16- and 32-bit call on any device, as the last resort."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -28,6 +28,7 @@ features = frozenset(
         Feature.ALIBI,
         Feature.FP8_INPUTS,
         Feature.NONPOSITIVE_SCALE,
+        Feature.SEQUSED_K,
         Feature.KEY_MASK,
         Feature.SINKS,
     }
@@ -88,7 +89,7 @@ def _sequences(call: Call, operands: Operands) -> Iterator[tuple[int | slice, Te
         yield from zip(range(call.batch), k, v, strict=True)
         return
     q_spans = _spans("cu_seqlens_q", operands.cu_seqlens_q, len(operands.q))
-    k_spans = _spans("cu_seqlens_k", operands.cu_seqlens_k, len(k) if table is None else math.inf)
+    k_spans = _key_spans(operands.cu_seqlens_k, operands)
     for index, (q_span, (start, end)) in enumerate(zip(q_spans, k_spans, strict=True)):
         if table is None:
             yield slice(*q_span), k[start:end], v[start:end]
@@ -96,6 +97,19 @@ def _sequences(call: Call, operands: Operands) -> Iterator[tuple[int | slice, Te
             pages = _pages(table[index], -(-(end - start) // call.page_size), len(k))
             keys, values = (x[pages].flatten(0, 1)[: end - start] for x in (k, v))
             yield slice(*q_span), keys, values
+
+
+def _key_spans(cu_seqlens_k: Tensor, operands: Operands) -> Iterable[tuple[int, int]]:
+    paged = operands.block_table is not None
+    rows = math.inf if paged else len(operands.k)
+    if operands.seqused_k is None:
+        return _spans("cu_seqlens_k", cu_seqlens_k, rows)
+    used = operands.seqused_k.tolist()
+    starts = [0] * len(used) if paged else cu_seqlens_k[:-1].tolist()
+    spans = [(start, start + keys) for start, keys in zip(starts, used, strict=True)]
+    if not all(0 <= start <= end <= rows for start, end in spans):
+        raise ValueError("seqused_k must not be negative, and must stay within the tensor's rows")
+    return spans
 
 
 def _spans(name: str, cu_seqlens: Tensor, rows: float) -> Iterator[tuple[int, int]]:
