@@ -53,7 +53,7 @@ def test_what_goes_to_torch(arch, options, reason):
         ("sm_90", {"len_k": 512}),
         ("sm_90", {"len_q": 1, "return_lse": True}),
         ("sm_90", {"len_q": 1, "causal": True}),  # SDPA would align the mask top-left
-        ("sm_90", {"dim": 64, "precision": "fp8"}),
+        ("sm_90", {"precision": "fp8"}),
         ("sm_80", {"softcap": 30.0}),
         ("gfx90a", {}),
     ],
