@@ -51,7 +51,7 @@ def _cap(name: str, given: Any) -> float:
 
 
 def _length(name: str, given: Any) -> int | None:
-    if (value := _integer(given, 0)) is None and given is not None:
+    if (value := _integer(given)) is None and given is not None:
         raise ValueError(f"{name} must be an int that is not negative, not {given!r}")
     return value
 
@@ -61,7 +61,7 @@ def _window(name: str, given: Any) -> tuple[int, int]:
         return -1, -1
     is_pair = isinstance(given, (tuple, list)) and len(given) == 2
     if is_pair or getattr(given, "shape", None) == (2,):
-        left, right = _integer(given[0], -1), _integer(given[1], -1)
+        left, right = _integer(given[0]), _integer(given[1])
         if left is not None and right is not None:  # the schema's ints have 64 bits
             return torch.sym_min(left, TOKEN_LIMIT), torch.sym_min(right, TOKEN_LIMIT)
     raise ValueError(f"{name} must be two ints, each -1 or more, not {given!r}")
@@ -99,11 +99,10 @@ KINDS: dict[str, Kind] = {
 }
 
 
-def _integer(given: Any, least: int) -> int | None:
+def _integer(given: Any) -> int | None:
+    """A traced int may come from the data, so `validation.check` sees to its range."""
     value = _unwrapped(given)
-    is_integer = isinstance(value, _INTEGRAL) and not isinstance(value, bool)
-    # A traced int may come from the data. The operator checks its range when it runs.
-    return value if is_integer and (torch.compiler.is_compiling() or value >= least) else None
+    return value if isinstance(value, _INTEGRAL) and not isinstance(value, bool) else None
 
 
 def _number(given: Any) -> float | None:

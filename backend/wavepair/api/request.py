@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from wavepair.api.options import Options
@@ -22,9 +21,9 @@ class Request:
     """`tensors` and `options` are as the caller gave them, in the caller's layout."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, **named: Any) -> None:
-        if not torch.compiler.is_compiling() and not _NAMES.issuperset(named):
-            name = min(named.keys() - _NAMES)
-            raise TypeError(f"unknown option {name!r}; {spelling.hint(name, sorted(_NAMES))}")
+        for name in named:
+            if name not in _NAMES:
+                raise TypeError(f"unknown option {name!r}; {spelling.hint(name, sorted(_NAMES))}")
         if type(named.get("window_size")) is list:  # which has no hash
             named["window_size"] = tuple(named["window_size"])
         self.tensors = Operands(q, k, v, *map(named.get, _TENSORS))

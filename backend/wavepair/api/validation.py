@@ -132,8 +132,12 @@ def _check_limits(request: Request) -> None:
         ("max_seqlen_q", scalars.max_seqlen_q or 0),
         ("max_seqlen_k", scalars.max_seqlen_k or 0),
     ):
+        if tokens < 0:
+            raise ValueError(f"{name} must be an int that is not negative, not {tokens}")
         if tokens >= TOKEN_LIMIT:
             raise ValueError(f"{name} has {tokens} tokens; the limit is {TOKEN_LIMIT - 1}")
+    if min(window := scalars.window_size) < -1:
+        raise ValueError(f"window_size must be two ints, each -1 or more, not {window}")
     if (rows := q.numel() // q.shape[-1]) >= _ROW_LIMIT:
         raise ValueError(f"q has {rows} rows over all heads; the limit is {_ROW_LIMIT - 1}")
 
