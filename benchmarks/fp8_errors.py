@@ -63,7 +63,9 @@ def _run(inputs: list[Tensor], scale: float, **descales: Any) -> Tensor:
     q, k, v = inputs
     request = Request(q, k, v, softmax_scale=scale, causal=True, precision="fp8", **descales)
     call = request.describe()._replace(chip=_CHIP)
-    return hip.run(call, request.operands(call, None)).out
+    plan = hip.plan(call)
+    assert not isinstance(plan, str), plan
+    return plan.run(request.operands(call, None)).out
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ struct Work {
 KERNEL(kWaves) list_jobs(Work* work, const Params* params) {
   using Blocks = BlockRange<BLOCK_KEYS>;
   const Job job = job_of(params->schedule, workgroup_id());
-  const Tile tile = locate_tile<STRIP_ROWS>(*params, job.tile);
-  const WaveTile last_queries = wave_tile_of<STRIP_ROWS>(*params, tile, 0);
-  const WaveTile rows = wave_tile_of<STRIP_ROWS>(*params, tile, thread_id());
+  const Tile tile = locate_tile<WAVE_ROWS>(*params, job.tile);
+  const WaveTile last_queries = wave_tile_of<WAVE_ROWS>(*params, tile, 0);
+  const WaveTile rows = wave_tile_of<WAVE_ROWS>(*params, tile, thread_id());
   const Blocks blocks = Blocks::of_job(*params, job, tile, last_queries);
   work[workgroup_id() * kWaves + thread_id()] = {
       int(tile.kv.sequence), int(rows.head), int(tile.kv.kv_head),

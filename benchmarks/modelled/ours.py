@@ -10,55 +10,61 @@ import cdnasim
 from modelled import jobs
 from modelled.problem import EMPTY, WHOLE, Inputs, Job, Problem, Step, Tile
 from modelled.problem import inputs as make_inputs
+from wavepair import paths
 from wavepair.api.request import Request
 from wavepair.core.call import Call
 from wavepair.core.devices import Chip
 from wavepair.core.memory import span_bytes
 from wavepair.dispatch import routing
 from wavepair.paths import hip
-from wavepair.paths.hip import catalog, cost, simulated
-from wavepair.paths.hip import launches as hip_launches
-from wavepair.paths.hip.arguments import Params
+from wavepair.paths.hip import aiter_cost, params, simulated
+from wavepair.paths.hip.manifest import Kernel
+from wavepair.paths.hip.planner import HipPlan
+from wavepair.paths.hip.runtime import Launch
 
 name = "wavepair"
 
 
 def why_not(problem: Problem) -> str | None:
-    call, _ = _describe(problem, make_inputs(problem, filled=False))
-    kernel = catalog.find(call)
-    return kernel if isinstance(kernel, str) else hip_launches.why_not(kernel, call)
+    answer = paths.plan("hip", call_of(problem))
+    return answer if isinstance(answer, str) else None
+
+
+@cache
+def call_of(problem: Problem) -> Call:
+    return _describe(problem, make_inputs(problem, filled=False))[0]
+
+
+def plan_of(call: Call) -> HipPlan:
+    plan = hip.plan(call)
+    assert isinstance(plan, HipPlan), plan
+    return plan
 
 
 def default_path(problem: Problem) -> str:
     """Where the shipped routing table sends this call, if AITER is installed."""
-    call, _ = _describe(problem, make_inputs(problem, filled=False))
-    plan = hip.plan(call)
-    assert not isinstance(plan, str), plan
-    return next((rule.to for rule in routing.yields("hip", call, plan)), "hip")
+    call = call_of(problem)
+    return next((rule.to for rule in routing.yields("hip", call, plan_of(call))), "hip")
 
 
-def forecast_ratio(problem: Problem) -> float:
-    """What routing expects of AITER v3's cycles over ours, on gfx942."""
-    return cost.lead_over_aiter(_describe(problem, make_inputs(problem, filled=False))[0])
+def forecast_ratio(problem: Problem) -> float | None:
+    """What routing expects of AITER v3's cycles over ours."""
+    theirs = aiter_cost.cycles(call_of(problem))
+    return theirs and theirs / plan_of(call_of(problem)).cycles
 
 
 def tile(problem: Problem) -> Tile:
-    kernel = _kernel(problem)
-    heads = math.gcd(problem.heads // problem.kv_heads, catalog.STRIPS)
-    return Tile(kernel.tile_rows, kernel.block_keys, heads * kernel.strip_rows, heads)
+    kernel = plan_of(call_of(problem)).kernels.attention
+    heads = math.gcd(problem.heads // problem.kv_heads, kernel.waves)
+    return Tile(kernel.tile_rows, kernel.block_keys, heads * kernel.wave_rows, heads)
 
 
-def steps(problem: Problem, inputs: Inputs) -> list[Step]:
+def steps(problem: Problem, inputs: Inputs, **precision: Any) -> list[Step]:
+    """`precision` replaces fields of the call's."""
     call, request = _describe(problem, inputs)
-    launches, _ = hip_launches.make(call, request.operands(call, None))
-    return [_step(problem, launch) for launch in launches]
-
-
-@cache
-def _kernel(problem: Problem) -> catalog.Kernel:
-    kernel = catalog.find(_describe(problem, make_inputs(problem, filled=False))[0])
-    assert isinstance(kernel, catalog.Kernel), kernel
-    return kernel
+    plan = plan_of(call._replace(precision=call.precision._replace(**precision)))
+    launches, _ = plan.launches(request.operands(call, None))
+    return [_step(plan.kernels.attention, launch) for launch in launches]
 
 
 def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
@@ -86,24 +92,22 @@ def _scattered_pages(problem: Problem) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
 
 
-def _step(problem: Problem, launch: hip_launches.Launch) -> Step:
+def _step(attention: Kernel, launch: Launch) -> Step:
     kernel = simulated.load(launch.code_object).kernel(launch.kernel)
-    tensors = launch.reads + launch.writes
+    tensors = *launch.reads, *launch.writes
     buffers = [cdnasim.Buffer(x.data_ptr(), span_bytes(x)) for x in tensors]
     shared = kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch
-    if "attention" not in launch.kernel:
+    if launch.role != "attention":
         return Step(*shared)
-    packed = Params.from_buffer_copy(launch.arguments)
-    streamed = [x for x in buffers if x.address in (packed.k.base, packed.v.base)]
-    if not problem.fp8:
-        return Step(*shared, _jobs(problem, launch, launch.workgroups), streamed)
-    count = packed.jobs
-    queues = _queues(count, launch.workgroups, packed.schedule.xcds.value)
-    return Step(*shared, _jobs(problem, launch, count), streamed, queues)
+    fields = params.unpack(attention.code_object, launch.arguments)
+    streamed = [x for x in buffers if x.address in (fields["k.base"], fields["v.base"])]
+    count, xcds = fields["jobs"], fields["schedule.xcds.value"]
+    queues = _queues(count, launch.workgroups, xcds) if attention.persistent else ()
+    return Step(*shared, _jobs(attention, launch, count), streamed, queues)
 
 
 def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:
-    """As kernels/gfx950/queue.h deals them."""
+    """As the kernels' job queue deals them."""
     queues = []
     for own in range(workgroups):
         places = own, workgroups - xcds - own + 2 * (own % xcds)
@@ -112,17 +116,15 @@ def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:
     return queues
 
 
-def _jobs(problem: Problem, launch: hip_launches.Launch, count: int) -> list[Job]:
-    kernel = _kernel(problem)
-
-    def priced(strips: list[jobs.Work]) -> Job:
-        work = strips[0]
+def _jobs(kernel: Kernel, launch: Launch, count: int) -> list[Job]:
+    def priced(waves: list[jobs.Work]) -> Job:
+        work = waves[0]
         if not work.queries:
             return Job(EMPTY, 0, 0, None)
         blocks = work.end_block - work.first_block
         stream = work.sequence, work.kv_head, work.first_block
-        queries = sum(strip.queries for strip in strips)
-        padding = sum(-strip.queries % kernel.strip_rows for strip in strips)
+        queries = sum(wave.queries for wave in waves)
+        padding = sum(-wave.queries % kernel.wave_rows for wave in waves)
         return Job("part" if work.is_split else WHOLE, queries, blocks, stream, padding)
 
-    return [priced(strips) for strips in jobs.of(launch, count, kernel)]
+    return [priced(waves) for waves in jobs.of(launch, count, kernel)]

@@ -20,11 +20,11 @@ struct Bf16Hd128 {
   using Loader = KvLoader;
 };
 
-#define KERNELS_FOR(name, rounding)                                                 \
-  ATTENTION_KERNEL(attention_##name, Bf16Hd128<rounding, ContiguousKv>)             \
-  ATTENTION_KERNEL(paged_attention_##name, Bf16Hd128<rounding, PagedKv>)            \
-  EXPORT_KERNEL(merge_##name, combine_info<Hd128Layout>(Format::kBf16, rounding)) { \
-    Combine<Hd128Layout>::run(params, pack_bf16<rounding>);                         \
+#define KERNELS_FOR(name, rounding)                                                   \
+  ATTENTION_KERNEL(attention_##name, Bf16Hd128<rounding, ContiguousKv>)               \
+  ATTENTION_KERNEL(paged_attention_##name, Bf16Hd128<rounding, PagedKv>)              \
+  EXPORT_KERNEL(combine_##name, combine_info<Hd128Layout>(Format::kBf16, rounding)) { \
+    Combine<Hd128Layout>::run(params, pack_bf16<rounding>);                           \
   }
 
 KERNELS_FOR(rtne, Rounding::kNearestEven)

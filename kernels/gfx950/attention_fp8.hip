@@ -34,12 +34,12 @@ KERNELS_FOR(192_exact, 192, ExactP)
 #define PASS_KERNEL(name, ...) \
   EXPORT_KERNEL(name, __VA_ARGS__::kInfo) { __VA_ARGS__::run(params); }
 
-#define PASSES_FOR(name, Half)                                            \
-  PASS_KERNEL(quantize_128_##name, QuantizeKv<Half, 128, 128>)            \
-  PASS_KERNEL(quantize_192_##name, QuantizeKv<Half, 192, 128>)            \
-  PASS_KERNEL(average_keys_##name, MeanKey<Half>)                         \
-  EXPORT_KERNEL(merge_##name, combine_info<Fp8Layout>(kFormatOf<Half>)) { \
-    Combine<Fp8Layout>::run(params, pack_16bit<Half>);                    \
+#define PASSES_FOR(name, Half)                                              \
+  PASS_KERNEL(quantize_128_##name, QuantizeKv<Half, 128, 128>)              \
+  PASS_KERNEL(quantize_192_##name, QuantizeKv<Half, 192, 128>)              \
+  PASS_KERNEL(mean_key_##name, MeanKey<Half>)                               \
+  EXPORT_KERNEL(combine_##name, combine_info<Fp8Layout>(kFormatOf<Half>)) { \
+    Combine<Fp8Layout>::run(params, pack_16bit<Half>);                      \
   }
 
 PASSES_FOR(bf16, __bf16)

@@ -6,10 +6,10 @@ import struct
 from elftools.elf.elffile import ELFFile
 
 import cdnasim
-from wavepair.paths.hip import catalog
+from wavepair.paths.hip import manifest
 
 NAME = "gfx942-attention_bf16"
-SHIPPED = next(kernel.path for kernel in catalog.kernels() if kernel.code_object == NAME)
+SHIPPED = manifest.FOLDER / f"{NAME}.hsaco"
 _END_PROGRAM, _BRANCH_TO_ITSELF = 0xBF810000, 0xBF82FFFF
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import cdnasim
 from tests.cli import sabotage
 from wavepair import paths
 from wavepair.cli import doctor, machine
@@ -18,8 +17,8 @@ from wavepair.cli.machine import Machine
 from wavepair.core import config
 from wavepair.core.devices import Chip
 from wavepair.dispatch import samples, self_check
-from wavepair.paths.hip import catalog
-from wavepair.paths.hip import launches as hip_launches
+from wavepair.paths import hip
+from wavepair.paths.hip import manifest
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = Path(__file__).with_name("tuning-v1.toml")
@@ -91,10 +90,10 @@ def test_a_misspelt_setting_stops_the_command(command, monkeypatch):
     assert (status, out) == (2, "") and "did you mean WAVEPAIR_SIMULATE?" in err
 
 
-@pytest.mark.parametrize("kernel", catalog.kernels(), ids=lambda kernel: kernel.code_object)
-def test_the_checks_reach_every_compiled_kernel(kernel, monkeypatch):
-    units = config.table("devices")[kernel.arch]["compute_units"]
-    calls = doctor.variants("hip", Machine(Chip(kernel.arch, units, simulated=True), "", 0, {}))
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_checks_reach_every_compiled_kernel(arch, monkeypatch):
+    units = config.table("devices")[arch]["compute_units"]
+    calls = doctor.variants("hip", Machine(Chip(arch, units, simulated=True), "", 0, {}))
     reached = set()
     for call in calls.values():
         for trial in paths.load_ours("hip").trials(self_check.sample_of(call)):
@@ -103,5 +102,6 @@ def test_the_checks_reach_every_compiled_kernel(kernel, monkeypatch):
                 monkeypatch.setenv("WAVEPAIR_FP8_P", p)
                 monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", mean_key)
                 steered = trial.with_precision(trial.precision.name)
-                reached |= {launch.kernel for launch in hip_launches.make(steered, operands)[0]}
-    assert reached == set(cdnasim.CodeObject(kernel.path).kernels)
+                launches, _ = hip.plan(steered).launches(operands)
+                reached |= {launch.kernel for launch in launches}
+    assert reached == {kernel.name for kernel in manifest.kernels(arch)}

@@ -9,7 +9,6 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair import paths
 from wavepair.cli import machine, tune, workloads
 from wavepair.cli.machine import Machine
 from wavepair.core.devices import Chip
@@ -49,10 +48,10 @@ def test_calls_follow_what_was_measured(default_file, command, served_by):
 
 
 def test_a_second_run_replaces_only_the_routes_that_it_measures(default_file, command, monkeypatch):
-    def broken(call, operands):
+    def broken(plan, operands):
         raise RuntimeError("no such kernel")
 
-    monkeypatch.setattr(paths.load("hip"), "run", broken)
+    monkeypatch.setattr("wavepair.paths.hip.planner.HipPlan.run", broken)
     output = default_file.parent.with_name("other.toml")
     output.write_text(SAMPLE.read_text())
     status, report, _ = command("tune", "1x16x128", "--seconds=0.01", "--json", "--output", output)

@@ -15,7 +15,8 @@ from wavepair.core import settings
 from wavepair.core.call import Result
 from wavepair.dispatch import dispatcher, self_check
 from wavepair.paths import torch as torch_path
-from wavepair.paths.hip import catalog
+from wavepair.paths.hip import manifest
+from wavepair.paths.hip.planner import HipPlan
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def install(simulated, monkeypatch, tmp_path):
 
     def replace(image):
         (tmp_path / sabotage.SHIPPED.name).write_bytes(image)
-        monkeypatch.setattr(catalog, "_CODE_OBJECTS", tmp_path)
+        monkeypatch.setattr(manifest, "FOLDER", tmp_path)
 
     return replace
 
@@ -51,7 +52,7 @@ def hip_runs(simulated, monkeypatch):
         calls.append(call)
         return torch_path.run(call, operands)
 
-    monkeypatch.setattr(paths.load("hip"), "run", run)
+    monkeypatch.setattr(HipPlan, "run", lambda plan, operands: run(plan.call, operands))
     return calls
 
 
@@ -73,11 +74,11 @@ def test_the_shipped_kernel_passes_and_leaves_no_trace(simulated, served_by, cap
     ("damage", "message"),
     [
         (lambda x: sabotage.without_exponentials(x, "attention_rtne"), "error of its output"),
-        (lambda x: sabotage.without_exponentials(x, "merge_rtne"), "error of its output"),
+        (lambda x: sabotage.without_exponentials(x, "combine_rtne"), "error of its output"),
         (lambda x: sabotage.ending_at_once(x, "attention_rtne"), "error of its output is nan"),
         (lambda x: x[:40], "did not load"),
     ],
-    ids=["wrong", "wrong merge", "writes nothing", "unloadable"],
+    ids=["wrong", "wrong combine", "writes nothing", "unloadable"],
 )
 def test_a_bad_kernel_is_disabled_and_the_next_path_answers(
     install, served_by, caplog, damage, message
@@ -161,7 +162,7 @@ def test_a_small_fault_withdraws_the_kernel_from_earlier_calls_too(
         spoil(*result)
         return result
 
-    monkeypatch.setattr(paths.load("hip"), "run", run)
+    monkeypatch.setattr(HipPlan, "run", lambda plan, operands: run(plan.call, operands))
     with served_by(torch=2):
         wavepair.flash_attn_func(*inputs, return_lse=True)
         wavepair.flash_attn_func(*inputs)
@@ -172,7 +173,7 @@ def test_running_out_of_memory_condemns_no_kernel(simulated, monkeypatch):
     def run(call, operands):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(paths.load("hip"), "run", run)
+    monkeypatch.setattr(HipPlan, "run", lambda plan, operands: run(plan.call, operands))
     with pytest.raises(torch.OutOfMemoryError):
         wavepair.flash_attn_func(*normal_inputs(4, 4))
     assert wavepair.explain(*normal_inputs(4, 4)).path == "hip"

@@ -6,12 +6,12 @@ import torch
 import wavepair
 from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.ragged import starts
-from wavepair.paths.hip import library
+from wavepair.paths.hip import runtime
 
 
 @pytest.fixture(autouse=True)
 def mi300x(monkeypatch):
-    monkeypatch.setattr(library, "why_not", lambda: None)
+    monkeypatch.setattr(runtime, "why_not", lambda: None)
     with on_chip("gfx942"):
         yield
 

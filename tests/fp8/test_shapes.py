@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from tests.fp8.inputs import FP8, P_ERROR, TOTAL_ERROR, UNIT_DESCALES, fp8_inputs
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import attention, normal_inputs, relative_error
-from wavepair.paths.hip import fp8_plan, simulated
+from wavepair.paths.hip import program, simulated
 
 KV_DESCALES = {name: UNIT_DESCALES[name] for name in ("k_descale", "v_descale")}
 SOURCES = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bf16", "fp8"])
@@ -128,7 +128,7 @@ def test_a_large_batch_is_gathered_in_parts(attend_varlen, monkeypatch):
     q, k, v = (x[0] for x in normal_inputs(470, 470))
     k, v, table = paged(k, v, lengths, 16)
     at_once = attend_varlen(q, k, v, lengths, lengths, block_table=table, return_lse=True)
-    monkeypatch.setattr(fp8_plan, "MOST_GATHERED_BYTES", 2 * 300 * 256)
+    monkeypatch.setattr(program, "MAX_GATHERED_BYTES", 2 * 300 * 256)
     in_parts = attend_varlen(q, k, v, lengths, lengths, block_table=table, return_lse=True)
     assert all(map(torch.equal, in_parts, at_once))
 
@@ -162,12 +162,12 @@ def test_gathered_groups_share_one_split_workspace(attend_varlen, compute_units,
     q, k, v = (x[0] for x in normal_inputs(6, 9000))
     exact, _ = packed_attention(q, k, v, q_lengths, k_lengths)
     k, v, table = paged(k, v, k_lengths, 16)
-    monkeypatch.setattr(fp8_plan, "MOST_GATHERED_BYTES", 3000 * 256)
+    monkeypatch.setattr(program, "MAX_GATHERED_BYTES", 3000 * 256)
     with mock.patch.object(simulated, "launch", wraps=simulated.launch) as launch:
         out = attend_varlen(q, k, v, q_lengths, k_lengths, block_table=table)
-    merges = [call.args[0] for call in launch.call_args_list if "merge" in call.args[0].kernel]
+    merges = [call.args[0] for call in launch.call_args_list if call.args[0].role == "combine"]
     assert len(merges) == 3
-    assert len({merge.writes[-1].data_ptr() for merge in merges}) == 1
+    assert len({merge.reads[-1].data_ptr() for merge in merges}) == 1
     assert relative_error(out, exact) < 0.08
 
 

@@ -10,10 +10,11 @@ def simulated_gfx942(fresh_process, monkeypatch):
 
 @pytest.fixture
 def compute_units(monkeypatch):
-    """Call it to give the simulated chip another number of CUs."""
+    """Call it to give the simulated chip another number of CUs, or to simulate the other chip."""
 
-    def choose(count):
-        chip = devices.Chip("gfx942", count, simulated=True)
+    def choose(count, arch="gfx942"):
+        chip = devices.Chip(arch, count, simulated=True)
+        monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
         monkeypatch.setattr(devices, "chip_of", lambda device: chip)
 
     return choose

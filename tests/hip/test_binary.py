@@ -1,46 +1,70 @@
 """The shipped code objects and the flags that build them."""
 
-import ctypes
 import re
 
 import numpy as np
 import pytest
 
-from tests.support import assembly, layouts
+from cdnasim.instruction import Unit
+from tests.hip.calls import each
+from tests.support import assembly
 from toolchain.build import KERNELS
 from toolchain.compiler import KERNEL_FLAGS
-from wavepair.paths.hip import arguments, catalog, simulated
-
-CODE_OBJECTS = sorted(catalog.kernels()[0].path.parent.glob("*.hsaco"))
+from wavepair.paths.hip import manifest, simulated
 
 
-def test_every_listed_code_object_is_built():
-    assert {kernel.path for kernel in catalog.kernels()} <= set(CODE_OBJECTS)
+def compiled(kernel):
+    return simulated.load(kernel.code_object.path).kernel(kernel.name)
 
 
-@pytest.mark.parametrize("path", CODE_OBJECTS, ids=lambda path: path.stem)
-def test_no_kernel_spills(path):
+def test_the_manifest_lists_exactly_the_compiled_kernels():
+    built = {
+        (x, name) for x in manifest.FOLDER.glob("*.hsaco") for name in simulated.load(x).kernels
+    }
+    assert {(x.code_object.path, x.name) for x in manifest.kernels()} == built
+    assert len({path for path, _ in built}) == len(list(KERNELS.glob("gfx*/*.hip")))
+
+
+@each(manifest.kernels())
+def test_the_manifest_agrees_with_the_code_object(kernel):
+    metadata = compiled(kernel).metadata
+    assert metadata[".max_flat_workgroup_size"] == kernel.threads
+    assert metadata[".args"][0][".size"] == kernel.code_object.params_bytes
+
+
+@each(manifest.kernels())
+def test_no_kernel_spills(kernel):
     fields = ".vgpr_spill_count", ".sgpr_spill_count", ".private_segment_fixed_size"
-    for name, kernel in simulated.load(path).kernels.items():
-        assert [kernel.metadata[field] for field in fields] == [0, 0, 0], name
-        assert kernel.vector_registers <= 256, "two waves must fit on a SIMD"
+    assert [compiled(kernel).metadata[field] for field in fields] == [0, 0, 0]
+    assert compiled(kernel).vector_registers <= 256, "two waves must fit on a SIMD"
 
 
-def test_the_gfx942_kernels_use_the_small_matrix_instruction_and_no_packed_fp32():
-    for name, kernel in simulated.load(catalog.kernels()[0].path).kernels.items():
-        opcodes = {instruction.opcode for instruction in kernel.instructions()}
-        special = {opcode for opcode in opcodes if opcode.startswith(("v_mfma", "v_pk_"))}
-        assert special == (set() if "merge" in name else {"v_mfma_f32_16x16x16_bf16"})
+@each(manifest.kernels())
+def test_no_packed_instruction_stalls_the_matrix_pipe(kernel):
+    assert [x.text for x in compiled(kernel).instructions() if x.opcode.startswith("v_pk_")] == []
+
+
+@each(manifest.kernels("gfx942", "attention"))
+def test_gfx942_uses_the_small_matrix_instruction(kernel):
+    opcodes = {x.opcode for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX}
+    assert opcodes == {"v_mfma_f32_16x16x16_bf16"}
+
+
+@each(manifest.kernels("gfx950", "attention") + manifest.kernels("gfx950", "quantize"))
+def test_no_wide_matrix_result_overlaps_an_operand(kernel):
+    """The compiler allows that for the scaled instruction, on paths that no test may take."""
+    products = [x for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX]
+    wide = [x for x in products if x.operands[0].count > 4]
+    assert wide
+    for instruction in wide:
+        result, a, b, addend, *scales = (x.mask for x in instruction.operands)
+        assert not any(result & x for x in (a, b, *scales)), instruction
+        assert addend == result or not addend & result, instruction
 
 
 def test_inline_asm_lives_in_one_folder():
     users = [path for path in KERNELS.glob("*/*") if re.search(r"\basm\b.*\(", path.read_text())]
     assert {path.parent.name for path in users} == {"isa"}
-
-
-def test_the_python_arguments_have_the_layout_of_the_header():
-    size = layouts.compiled_size(arguments.Params, "common/params.h")
-    assert size == ctypes.sizeof(arguments.Params)
 
 
 _SPECIAL_VALUES = """

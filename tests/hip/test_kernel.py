@@ -26,7 +26,7 @@ def test_the_last_round_is_split_and_merged(compute_units, causal):
     compute_units(8 if causal else 4)
     q, k, v = normal_inputs(390 if causal else 50, 2100, heads=1 if causal else 5)
     launches, (out, lse) = planned(q, k, v, causal=causal, return_lse=True)
-    assert [launch.kernel for launch in launches] == ["attention_rtne", "merge_rtne"]
+    assert [launch.kernel for launch in launches] == ["attention_rtne", "combine_rtne"]
     assert launches[0].workgroups == 8
     launches[0].writes[-1].fill_(torch.nan)  # the workspace
     run(launches)

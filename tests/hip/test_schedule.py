@@ -1,116 +1,138 @@
 """The host's schedule, decoded by the kernels' own code in the simulator."""
 
-import ctypes
 from collections import defaultdict
 
 import pytest
 import torch
 
-from modelled import jobs
-from tests.support.launches import planned
+from modelled import estimate, jobs, ours
+from modelled.problem import Problem
+from tests.hip.calls import asking_for, call, distinct, each
 from tests.support.ragged import starts
 from wavepair.core import devices
-from wavepair.paths.hip import arguments, catalog
+from wavepair.core.call import Operands
+from wavepair.paths import hip
+from wavepair.paths.hip import params, tiles
 
-STRIP, KEYS = 48, 64
-
-
-def decode(launch):
-    return jobs.of(launch, launch.workgroups, catalog.kernels()[0])
-
-
-def empty(*shape):
-    return torch.empty(*shape, 128, dtype=torch.bfloat16)
+GEOMETRIES = distinct("waves", "wave_rows", "block_keys", "max_jobs")
+GFX942 = next(kernel for kernel in GEOMETRIES if kernel.code_object.arch == "gfx942")
+COMPUTE_UNITS = {"gfx942": [304, 228, 152, 80, 38, 20], "gfx950": [256, 32]}
 
 
-def assert_covered_once(work, heads, group, lengths, causal):
+def scheduled(kernel, lengths, heads, group=1, units=304, first_row=0, **fields):
+    """The call, and each job's work for each wave. `lengths` are of queries and keys."""
+    chip = devices.Chip(kernel.code_object.arch, units, simulated=True)
+    q_lengths, k_lengths = zip(*lengths, strict=True)
+    fields = asking_for(kernel, kernel.qk) | {"kv_heads": heads // group, "page_size": 0} | fields
+    asked = call(chip, len(lengths), heads, max(q_lengths), max(k_lengths), **fields)
+    rows, packing = [(asked.batch, asked.seqlen_q), (asked.batch, asked.seqlen_k)], {}
+    if asked.varlen:
+        asked = asked._replace(packed_queries=first_row + sum(q_lengths))
+        rows = [(asked.packed_queries,), (sum(k_lengths),)]
+        packing = {"cu_seqlens_q": starts(q_lengths) + first_row, "cu_seqlens_k": starts(k_lengths)}
+    q = torch.empty(*rows[0], heads, kernel.head_dim, dtype=asked.dtype)
+    k = torch.empty(*rows[1], asked.kv_heads, kernel.head_dim, dtype=asked.dtype)
+    (launch, *_), _ = hip.plan(asked).launches(Operands(q, k, k, **packing))
+    count = params.unpack(kernel.code_object, launch.arguments)["jobs"]
+    return asked, jobs.of(launch, count, kernel)
+
+
+def assert_covered_once(kernel, lengths, *sizes, **fields):
+    asked, work = scheduled(kernel, lengths, *sizes, **fields)
     blocks = defaultdict(list)
     for job in work:
         assert len({(x.sequence, x.kv_head, x.first_block, x.end_block) for x in job}) == 1
-        for strip in filter(lambda strip: strip.queries, job):
-            assert strip.kv_head == strip.head // group
-            seen = range(strip.first_block, min(strip.end_block, strip.blocks_seen))
-            blocks[strip.sequence, strip.head, strip.first_query, strip.queries] += seen
+        for wave in filter(lambda wave: wave.queries, job):
+            assert wave.kv_head == wave.head // asked.group
+            seen = range(wave.first_block, min(wave.end_block, wave.blocks_seen))
+            blocks[wave.sequence, wave.head, wave.first_query, wave.queries] += seen
     expected = {}
-    for sequence, (len_q, len_k) in enumerate(lengths):
-        for end_query in range(len_q, 0, -STRIP):
-            queries = min(STRIP, end_query)
-            first_query = end_query - queries
-            keys = max(0, first_query + queries + len_k - len_q) if causal else len_k
-            for head in range(heads):
-                expected[sequence, head, first_query, queries] = list(range(-(-keys // KEYS)))
-    assert {strip: sorted(seen) for strip, seen in blocks.items()} == expected
+    for sequence, (seqlen_q, seqlen_k) in enumerate(lengths):
+        for end_query in range(seqlen_q, 0, -kernel.wave_rows):
+            queries = min(kernel.wave_rows, end_query)
+            keys = max(0, end_query + seqlen_k - seqlen_q) if asked.causal else seqlen_k
+            seen = list(range(-(-keys // kernel.block_keys)))
+            for head in range(asked.heads):
+                expected[sequence, head, end_query - queries, queries] = seen
+    assert {wave: sorted(seen) for wave, seen in blocks.items()} == expected
 
 
-@pytest.mark.parametrize("units", [304, 256, 228, 152, 80, 38, 32, 20])
+@each(GEOMETRIES)
 @pytest.mark.parametrize("causal", [False, True])
-def test_every_block_of_every_tile_is_scheduled_once(compute_units, units, causal):
-    compute_units(units)
+def test_every_block_of_every_tile_is_scheduled_once(kernel, causal):
     shapes = (
         (2, 16, 1, 4700, 5000),
         (1, 3, 1, 500, 9000),
         (1, 16, 4, 8000, 8000),
         (2, 14, 7, 99, 999),
     )
-    for batch, heads, group, len_q, len_k in shapes:
-        k = empty(batch, len_k, heads // group)
-        launches, _ = planned(empty(batch, len_q, heads), k, k, causal=causal)
-        assert_covered_once(decode(launches[0]), heads, group, [(len_q, len_k)] * batch, causal)
+    for units in COMPUTE_UNITS[kernel.code_object.arch]:
+        for batch, heads, group, *lengths in shapes:
+            assert_covered_once(kernel, [lengths] * batch, heads, group, units, causal=causal)
 
 
-@pytest.mark.parametrize("units", [304, 20])
+@each(GEOMETRIES)
 @pytest.mark.parametrize("group", [1, 3, 8, 20])
-def test_packed_sequences_are_scheduled_once(compute_units, units, group):
-    compute_units(units)
+def test_packed_sequences_are_scheduled_once(kernel, group):
     q_lengths, k_lengths = [384, 0, 1, 383, 770, 0, 0, 385, 5], [384, 9, 4000, 0, 900, 0, 1, 20, 5]
-    k = empty(sum(k_lengths), 2)
-    launches, _ = planned(
-        *(empty(sum(q_lengths), 2 * group), k, k),
-        cu_seqlens_q=starts(q_lengths),
-        cu_seqlens_k=starts(k_lengths),
-        max_seqlen_q=770,
-        max_seqlen_k=4000,
-        causal=True,
-    )
     lengths = list(zip(q_lengths, k_lengths, strict=True))
-    assert_covered_once(decode(launches[0]), 2 * group, group, lengths, True)
+    most, *_, fewest = COMPUTE_UNITS[kernel.code_object.arch]
+    for units in (most, fewest):
+        assert_covered_once(kernel, lengths, 2 * group, group, units, causal=True, varlen=True)
 
 
 def test_rows_before_the_first_sequence_are_not_scheduled():
-    """As when a large batch is served in several launches."""
-    lengths, k = [400, 9], empty(409, 1)
-    launches, _ = planned(
-        *(empty(2409, 1), k, k),
-        cu_seqlens_q=starts(lengths) + 2000,
-        cu_seqlens_k=starts(lengths),
-        max_seqlen_q=400,
-        max_seqlen_k=400,
-        causal=True,
-    )
-    assert_covered_once(decode(launches[0]), 1, 1, [(n, n) for n in lengths], True)
+    """As when a large batch is gathered a few sequences at a time."""
+    assert_covered_once(GFX942, [(400, 400), (9, 9)], 1, first_row=2000, causal=True, varlen=True)
+
+
+@each(GEOMETRIES)
+@pytest.mark.parametrize(("batch", "queries"), [(3, 500), (300, 100), (1, 40000)])
+def test_the_hosts_runs_add_up_to_the_kernels_tiles(kernel, batch, queries):
+    """Exactly for the first call. The others have too many tiles to list one by one."""
+    lengths = [(queries, queries + 500)] * batch
+    asked, work = scheduled(kernel, lengths, 3, 3, units=1, causal=True, varlen=True)
+    runs = tiles.of_head(kernel, asked)
+    assert tiles.count(runs) == len(work) and len(runs) < 30
+    listed = [run.blocks for run in runs for _ in range(run.tiles)]
+    real = [job[0].blocks_seen for job in work]
+    assert listed == real if batch == 3 else sum(listed) == pytest.approx(sum(real), rel=0.01)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_kv_head_stays_on_one_xcd(causal):
-    k = empty(2, 152 * STRIP, 8)
-    (launch,), _ = planned(empty(2, 152 * STRIP, 32), k, k, causal=causal)
+    tokens = 152 * GFX942.wave_rows
+    _, work = scheduled(GFX942, [(tokens, tokens)] * 2, 32, 4, causal=causal)
     xcds = defaultdict(set)
-    for workgroup, (job, *_) in enumerate(decode(launch)):
+    for workgroup, (job, *_) in enumerate(work):
         xcds[job.sequence, job.kv_head].add(workgroup % 8)
     assert {len(used) for used in xcds.values()} == {1}
 
 
 def test_grouped_heads_share_a_tile():
-    k = empty(38, 4096, 8)
-    (launch,), _ = planned(empty(38, 2 * STRIP, 32), k, k, causal=True)
-    assert [strip.queries for job in decode(launch) for strip in job] == [STRIP] * 8 * 304
+    _, work = scheduled(GFX942, [(2 * GFX942.wave_rows, 4096)] * 38, 32, 4, causal=True)
+    assert [wave.queries for job in work for wave in job] == [GFX942.wave_rows] * 8 * 304
 
 
 def test_causal_tiles_start_longest_first():
-    q = empty(1, 8192, 32)
-    (launch,), _ = planned(q, q, q, causal=True)
-    ends = [job[0].end_block for job in decode(launch)]
+    ends = [job[0].end_block for job in scheduled(GFX942, [(8192, 8192)], 32, causal=True)[1]]
     assert ends == sorted(ends, reverse=True)
+
+
+@each([kernel for kernel in GEOMETRIES if kernel.persistent])
+@pytest.mark.parametrize("units", [256, 32])
+@pytest.mark.parametrize(("heads", "tokens"), [(32, 16384), (128, 2048), (40, 9000)])
+def test_persistent_workgroups_get_even_shares_of_causal_tiles(kernel, units, heads, tokens):
+    arch, dtype = kernel.code_object.arch, asking_for(kernel, kernel.qk)["dtype"]
+    problem = Problem(
+        arch, ((tokens, tokens),), heads, heads, True, dtype=dtype, compute_units=units
+    )
+    step = estimate.attention_step(ours, problem)
+    assert sorted(n for queue in step.queues for n in queue) == list(range(len(step.jobs)))
+    assert max(map(len, step.queues)) <= kernel.max_jobs
+    assert sum(job.queries for job in step.jobs) == heads * tokens
+    work = [sum(step.jobs[n].blocks + 3 for n in queue) for queue in step.queues]
+    assert max(work) < 1.05 * sum(work) / len(work)
 
 
 @pytest.mark.parametrize(
@@ -122,12 +144,3 @@ def test_causal_tiles_start_longest_first():
 )
 def test_xcds_follow_from_the_cu_count(arch, units, xcds):
     assert devices.Chip(arch, units).xcds == xcds
-
-
-def test_division_by_reciprocal_is_exact_below_2_to_the_31():
-    for value in [*range(1, 400), 65535, 65537, 2**30, 2**31 - 1]:
-        divisor = arguments.divisor(value)
-        top = (2**31 - 1) // value * value
-        for n in (0, value - 1, value, top - 1, top, 2**31 - 1):
-            high_word = ctypes.c_uint32(2 * n).value * divisor.multiplier >> 32
-            assert high_word >> divisor.shift == n // value

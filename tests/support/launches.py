@@ -2,14 +2,14 @@
 
 from cdnasim.instruction import Unit
 from wavepair.api.request import Request
-from wavepair.paths.hip import launches as hip_launches
+from wavepair.paths import hip
 
 
 def planned(q, k, v, **options):
     """The launches, and the result that running them would fill."""
     request = Request(q, k, v, **options)
     call = request.describe()
-    return hip_launches.make(call, request.operands(call, None))
+    return hip.plan(call).launches(request.operands(call, None))
 
 
 def never_run(kernels, executed):

@@ -1,5 +1,6 @@
 """The routing table: which paths are tried for a call, and where one yields to a faster one."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -12,7 +13,7 @@ from wavepair.core import config
 from wavepair.core.call import Call, dtype_name
 from wavepair.core.plan import Plan
 from wavepair.dispatch import tuning
-from wavepair.paths.hip import cost
+from wavepair.paths.hip import aiter_cost
 from wavepair.paths.torch import sdpa_serves
 
 # What a rule may yield to, beside a path.
@@ -74,7 +75,8 @@ def _fact(name: str, call: Call, plan: Plan) -> Any:
         case "sdpa":
             return sdpa_serves(call)
         case "lead_over_aiter":
-            return cost.lead_over_aiter(call)
+            theirs = aiter_cost.cycles(call)
+            return theirs / plan.cycles if theirs and plan.cycles else math.inf
         case "kernel":
             return plan.kernel.partition(" ")[0]
         case "precision":

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 import wavepair
 from wavepair.core import settings
-from wavepair.paths.hip.fp8_plan import MOST_GATHERED_BYTES
+from wavepair.paths.hip.program import MAX_GATHERED_BYTES
 from wavepair.plugins import integration
 
 
@@ -69,7 +69,7 @@ def gathered_bytes(q: Tensor, kv_heads: int, sequences: int, keys: int) -> int:
     if (choice.path, choice.precision) != ("hip", "fp8"):
         return 0
     longest = 2 * keys * page.numel()
-    return min(sequences * longest, max(longest, MOST_GATHERED_BYTES))
+    return min(sequences * longest, max(longest, MAX_GATHERED_BYTES))
 
 
 def _why_not_ours(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:

@@ -1,48 +1,43 @@
-"""The compiled HIP kernels, on an AMD GPU or in the simulator."""
+"""The compiled HIP kernels, on an AMD GPU or in the simulator.
+
+manifest    which kernels serve a call      planner    the plan that runs them
+tiles       the call's tiles of queries     program    its launches, for one layout of the tensors
+schedule    their order and KV splits       params     a launch's argument
+cost        modelled cycles; aiter_cost     runtime    the HIP calls; simulated stands in for them
+"""
 
 from dataclasses import replace
-from functools import partial
 
-from wavepair.core.call import Call, Feature, Operands, Result
+from wavepair.core.call import Call
 from wavepair.core.devices import Chip
-from wavepair.core.plan import FunctionPlan, Plan, Refusal
-from wavepair.paths.hip import catalog, launches, library, simulated
+from wavepair.core.plan import Refusal
+from wavepair.paths.hip import manifest, planner, runtime, simulated
 
-features = frozenset(Feature(name) for kernel in catalog.kernels() for name in kernel.features)
+features = frozenset().union(*map(manifest.features, manifest.kernels(role="attention")))
 
 
 def check_chip(chip: Chip) -> Refusal | None:
-    known = any(kernel.arch == chip.arch for kernel in catalog.kernels())
-    return None if known else f"no kernel for {chip.arch}"
+    if not manifest.kernels():
+        return "the code objects are missing; reinstall wavepair to build them"
+    return None if manifest.kernels(chip.arch) else f"no kernel for {chip.arch}"
 
 
-def plan(call: Call) -> Plan | Refusal:
-    kernel = catalog.find(call)
-    if isinstance(kernel, str):
-        return kernel
-    refusal = launches.why_not(kernel, call) or _runtime(call).why_not()
-    return refusal or FunctionPlan(kernel.code_object, partial(run, call))
-
-
-def run(call: Call, operands: Operands) -> Result:
-    ordered, result = launches.make(call, operands)
-    runtime = _runtime(call)
-    for launch in ordered:
-        runtime.launch(launch)
-    return result
+def plan(call: Call) -> planner.HipPlan | Refusal:
+    kernels = manifest.select(call)
+    if isinstance(kernels, Refusal):
+        return kernels
+    refusal = planner.check(kernels, call)
+    refusal = refusal or (simulated if call.chip.simulated else runtime).why_not()
+    return refusal or planner.HipPlan(kernels, call)
 
 
 def kernel_name(call: Call) -> str:
-    kernel = catalog.find(call)
-    assert not isinstance(kernel, str), kernel
-    return kernel.code_object
+    kernels = manifest.select(call)
+    assert not isinstance(kernels, Refusal), kernels
+    return kernels.attention.code_object.name
 
 
 def trials(sample: Call) -> list[Call]:
-    """One compute unit takes every tile whole. Many split long rows, which are then merged."""
+    """One compute unit takes every tile whole. Many split long rows, which are then combined."""
     one, many = (replace(sample.chip, compute_units=units) for units in (1, 64))
     return [sample._replace(chip=one), sample._replace(chip=many, seqlen_q=37, seqlen_k=2099)]
-
-
-def _runtime(call: Call) -> launches.Runtime:
-    return simulated if call.chip.simulated else library

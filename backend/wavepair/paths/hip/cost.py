@@ -1,86 +1,104 @@
-"""A quick forecast of the cycle model, for routing: our gfx942 kernel against AITER's assembly.
+"""A quick estimate of the cycle model's result. It chooses KV splits, and routes calls.
 
-Which is ahead turns on how their tiles fill the GPU, so no list of shapes could say.
+`benchmarks/costs.py` fits the terms for each variant, and records them in `configs/costs.toml`.
 """
 
-from collections import Counter
-from itertools import groupby
-from math import ceil, inf
-from typing import Any
+from functools import cache
+from typing import NamedTuple
 
 from wavepair.core import config
-from wavepair.core.call import Call
-from wavepair.paths.hip import catalog, schedule, splits
-from wavepair.paths.hip.catalog import STRIPS, Kernel
+from wavepair.paths.hip.manifest import Kernel
+from wavepair.paths.hip.tiles import Run
 
-_Job = tuple[int, float]  # queries, and the cycles of its loop
-
-
-def lead_over_aiter(call: Call) -> float:
-    """AITER's cycles over ours, for a call that our kernel accepts."""
-    kernel = catalog.find(call)
-    assert isinstance(kernel, Kernel), kernel
-    empty = 0 in (call.batch, call.heads, call.all_queries)
-    return inf if empty else _aiter_cycles(call) / _our_cycles(kernel, call)
+# For a variant without recorded costs: one CU's rate in 16 bits, and the share that a loop reaches.
+_FLOPS_PER_CYCLE = {"gfx942": 2048, "gfx950": 4096}
+_USUALLY_BUSY = 0.85
 
 
-def _our_cycles(kernel: Kernel, call: Call) -> float:
-    costs, grid = config.table("forecast")["ours"], schedule.grid(kernel, call)
-    lengths = _lengths(call) if call.varlen else [(call.seqlen_q, call.seqlen_k)]
-    jobs: list[_Job] = []
-    for strips, blocks in schedule.tiles_of_head(kernel, call, lengths):
-        block = costs["block" if strips > STRIPS // 2 else "lone_block"]
-        jobs.append((strips * kernel.strip_rows, blocks * block))
+class AttentionCosts(NamedTuple):
+    """In cycles. `crowd`, `row` and `split_row` apply in full when every CU loads and stores."""
 
-    heads, count = grid.schedule.section_heads.value, grid.whole_tiles + grid.split_tiles
-    units = call.chip.compute_units
-    if not splits.worth_dealing(count, units):
-        return _cycles([(job, count // len(jobs)) for job in jobs], costs, units)
-    jobs = [job for job in jobs for _ in range(heads)] * (count // (heads * len(jobs)))
-    first = grid.schedule.first_split_tile
-    split = slice(first, first + grid.split_tiles)
-    jobs[split] = parts = [
-        (queries, loop / grid.parts) for queries, loop in jobs[split]
-    ] * grid.parts
-    merge = splits.merge_time(kernel, sum(queries > 0 for queries, _ in parts), units)
+    block: float  # an iteration of the loop over keys
+    half_block: float  # the same, in a tile that is at most half full: each SIMD has one wave
+    launch: float = 8000
+    tile: float = 6000  # prologue and epilogue
+    crowd: float = 4000  # more for each tile
+    row: float = 30  # more for each of its queries
+    split_row: float = 20  # more again, if it writes fp32 partial results
+    overlap: float = 0  # less for each tile that follows another in one workgroup
 
-    # Jobs go to the XCDs in turn, so unless each has heads of its own, spare tiles fall unevenly.
-    dies = call.chip.xcds if heads % call.chip.xcds and not grid.schedule.equal_tiles else 1
-    shares = ([(job, len(list(run))) for job, run in groupby(jobs[n::dies])] for n in range(dies))
-    return max(_cycles(runs, costs, units // dies) for runs in shares) + merge * costs["block"]
+    def job(self, run: Run, tile_rows: int, crowding: float) -> float:
+        """`crowding` is the share of CUs that have work."""
+        memory = self.crowd + run.rows * (self.row + self.split_row * run.is_split)
+        block = self.block if 2 * run.rows > tile_rows else self.half_block
+        return self.tile - self.overlap + crowding * memory + run.blocks * block
 
 
-def _aiter_cycles(call: Call) -> float:
-    """A causal workgroup takes a tile and its mirror, even if that is the same tile."""
-    costs = config.table("forecast")["aiter"]
-    rows, block = costs["tile_rows"], costs["block"][call.rounding]
-    runs = []
-    for (queries, keys), count in Counter(_lengths(call)).items():
-        last = (queries - 1) // rows
-        paired = call.causal and last > 0
-        for index in range(last // 2 + 1 if paired else last + 1):
-            tiles = (index, last - index) if paired else (index,)
-            seen = (keys - paired * max(0, queries - (n + 1) * rows) for n in tiles)
-            loop = sum(ceil(max(n, 1) / costs["block_keys"]) for n in seen) * block
-            own_queries = sum(min(rows, queries - n * rows) for n in tiles)
-            runs.append(((own_queries, loop + paired * costs["tile"]), count * call.heads))
-    return _cycles(runs, costs, call.chip.compute_units)
+class PassCosts(NamedTuple):
+    """In cycles, for the kernels around attention, whose workgroups are all alike."""
+
+    launch: float = 10000
+    row: float = 60  # for each row that one CU reads
+    step: float = 0  # for each read that must wait for the one before
+
+    def total(self, rows: int, units: int, steps: int = 1) -> float:
+        return self.launch + self.row * rows / units + self.step * steps
 
 
-def _lengths(call: Call) -> list[tuple[int, int]]:
-    """The host knows only the longest and the total. The rest are taken to have equal shares."""
-    longest = min(call.seqlen_q, call.all_queries)
-    queries = min(longest, (call.all_queries - longest) // max(1, call.batch - 1))
-    lengths = [(queries, max(1, call.seqlen_k - longest + queries))] * call.batch
-    lengths[call.batch // 2] = longest, call.seqlen_k
-    return lengths
+def variant(kernel: Kernel) -> str:
+    """Its key among the recorded costs. It changes with the kernel's config, and not its name."""
+    words = [kernel.code_object.arch, kernel.role, "+".join(kernel.dtypes)]
+    if kernel.role in ("attention", "quantize"):
+        words += [f"{kernel.qk}/{kernel.pv}", f"{kernel.head_dim}/{kernel.head_dim_v}"]
+    if kernel.role in ("attention", "combine"):
+        words += [kernel.rounding, f"{kernel.waves}x{kernel.wave_rows}"]
+    if kernel.role == "attention":
+        words += [f"{kernel.block_keys}-key", kernel.p_form, *["paged"] * kernel.paged]
+    return " ".join(words)
 
 
-def _cycles(runs: list[tuple[_Job, int]], costs: dict[str, Any], units: int) -> float:
-    runs = [(job, count) for job, count in runs if job[0]]
-    crowding = min(1, sum(count for _, count in runs) / units)
-    times = [
-        (costs["tile"] + crowding * (costs["crowd"] + costs["row"] * queries) + loop, count)
-        for (queries, loop), count in runs
-    ]
-    return costs["launch"] + splits.makespan(times, units)
+def recorded(key: str) -> dict[str, float] | None:
+    return config.table("costs").get(key)
+
+
+@cache
+def of_attention(kernel: Kernel) -> AttentionCosts:
+    if terms := recorded(variant(kernel)):
+        return AttentionCosts(**terms)
+    flops = 2 * kernel.tile_rows * kernel.block_keys * (kernel.head_dim + kernel.head_dim_v)
+    rate = _FLOPS_PER_CYCLE[kernel.code_object.arch] * (1 if kernel.qk in ("bf16", "fp16") else 2)
+    block = flops / rate / _USUALLY_BUSY
+    return AttentionCosts(block, block)
+
+
+@cache
+def of_pass(kernel: Kernel) -> PassCosts:
+    return PassCosts(**recorded(variant(kernel)) or {})
+
+
+def makespan(jobs: list[tuple[int, float]], units: int) -> float:
+    """For runs of (count, cycles). Each job, in order, goes to the CU that is free first.
+
+    The time that this takes depends on the number of runs, and not on their counts.
+    """
+    free = [(0.0, units)]  # from when, and how many CUs; sorted
+    for waiting, cycles in jobs:
+        while waiting:
+            # The CUs that come free within one job of the earliest each take one job in a round.
+            earliest, ready, places = free[0][0], 0, 0
+            while places < len(free) and ready < waiting and free[places][0] < earliest + cycles:
+                ready, places = ready + free[places][1], places + 1
+            rounds = max(1, waiting // ready)
+            if rounds > 1 and places < len(free):
+                rounds = max(1, min(rounds, int((free[places][0] - earliest) // cycles)))
+            if ready > waiting:  # the last of them are not all needed
+                start, size = free[places - 1]
+                free[places - 1 : places] = (
+                    (start, size - ready + waiting),
+                    (start, ready - waiting),
+                )
+                ready = waiting
+            free[:places] = [(start + rounds * cycles, size) for start, size in free[:places]]
+            free.sort()
+            waiting -= rounds * ready
+    return free[-1][0]

@@ -1,23 +1,131 @@
-"""The compiled kernels, as the build describes them. kernels/common/manifest.h has the fields."""
+"""The compiled kernels as the build describes them, and which of them serve a call."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import NamedTuple
 
-_FOLDER = Path(__file__).parents[2] / "code_objects"
+import torch
+
+from wavepair.core.call import FP8_DTYPES, Call, Feature, dtype_name, output_dtype
+from wavepair.core.plan import Refusal
+
+FOLDER = Path(__file__).parents[2] / "code_objects"
+FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
+ROUNDINGS = {"rtne": "nearest_even", "rtna": "nearest_away", "rtz": "toward_zero"}
+
+
+@dataclass(frozen=True, eq=False)
+class CodeObject:
+    name: str
+    arch: str
+    formats: dict[str, int]  # the values of `Format`
+    params: dict[str, tuple[int, str]]  # each field's offset and `struct` code
+    params_bytes: int
+
+    @property
+    def path(self) -> Path:
+        return FOLDER / f"{self.name}.hsaco"
+
+
+class Kernel(SimpleNamespace):
+    """Also has each field of `KernelInfo`, which kernels/common/manifest.h documents."""
+
+    name: str
+    code_object: CodeObject
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+    @property
+    def tile_rows(self) -> int:
+        return self.waves * self.wave_rows
+
+    @property
+    def persistent(self) -> bool:
+        return self.max_jobs > 0
+
+
+class Kernels(NamedTuple):
+    """An attention kernel, and the passes that a call needs around it."""
+
+    attention: Kernel
+    combine: Kernel
+    quantize: Kernel | None = None
+    mean_key: Kernel | None = None
 
 
 @cache
-def _entries(code_object: str) -> list[dict[str, Any]]:
-    return json.loads((_FOLDER / f"{code_object}.json").read_text())["kernels"]
+def kernels(arch: str | None = None, role: str | None = None) -> list[Kernel]:
+    if arch or role:
+        own = [each for each in kernels() if arch in (None, each.code_object.arch)]
+        return [each for each in own if role in (None, each.role)]
+    found = []
+    for file in sorted(FOLDER.glob("*.json")):
+        manifest = json.loads(file.read_bytes())
+        if entries := manifest.pop("kernels"):
+            code_object = CodeObject(file.stem, **manifest)
+            found += [Kernel(code_object=code_object, **entry) for entry in entries]
+    return found
 
 
-def name_of(code_object: str, role: str, dtype: str, **attributes: Any) -> str:
-    return next(
-        entry["name"]
-        for entry in _entries(code_object)
-        if entry["role"] == role
-        and dtype in entry["dtypes"]
-        and attributes.items() <= entry.items()
-    )
+@cache
+def features(kernel: Kernel) -> frozenset[Feature]:
+    """What an attention kernel can serve, with the help of its passes."""
+    found = {Feature[name.upper()] for name in kernel.features}
+    if kernel.qk == "fp8":
+        found |= {Feature.FP8, Feature.FP8_INPUTS, Feature.PAGED}
+    return frozenset(found | {Feature.PAGED} if kernel.paged else found)
+
+
+def select(call: Call) -> Kernels | Refusal:
+    arch, precision = call.chip.arch, call.precision
+    q, kv = FORMATS.get(call.dtype), FORMATS.get(call.kv_dtype)
+    formats = precision.qk or q, precision.pv or q
+    quantizes, asked = formats != (kv, kv), call.features
+    if quantizes and call.kv_dtype in FP8_DTYPES and kv is None:
+        return f"no {arch} kernel for {dtype_name(call.kv_dtype)}"
+    if quantizes and not precision.reduced and q is not None:
+        return f"the {arch} kernels take an FP8 cache only with precision='fp8'"
+
+    paged = call.page_size > 0 and not quantizes  # the quantizing pass gathers the pages
+    dims = call.head_dim, call.head_dim_v
+    needs: dict[str, Callable[[Kernel], bool]] = {
+        dtype_name(call.dtype): lambda each: q in each.dtypes,
+        f"precision={precision.name!r}": lambda each: (each.qk, each.pv) == formats,
+        "head dims {}/{}".format(*dims): lambda each: (each.head_dim, each.head_dim_v) == dims,
+        "a block_table" if paged else "contiguous keys": lambda each: each.paged == paged,
+        "these features together": lambda each: asked <= features(each),
+    }
+    fitting = kernels(arch, "attention")
+    for need, is_met in needs.items():
+        if not (fitting := list(filter(is_met, fitting))):
+            return f"no {arch} kernel for {need}"
+
+    # A chip need not have every rounding or form of P. The most accurate then stands in.
+    fitting = _prefer(fitting, "rounding", ROUNDINGS[call.rounding], "nearest_even")
+    attention, *_ = _prefer(fitting, "p_form", "lean" if precision.lean_p else "exact", "exact")
+    return _with_passes(attention, call.dtype, quantizes, precision.smooth_k)
+
+
+def _prefer(among: list[Kernel], field: str, *values: str) -> list[Kernel]:
+    matches = ([each for each in among if getattr(each, field) == value] for value in values)
+    return next(filter(None, matches), [])
+
+
+@cache
+def _with_passes(attention: Kernel, dtype: torch.dtype, quantizes: bool, smooths: bool) -> Kernels:
+    half = FORMATS[output_dtype(dtype)]
+
+    def find(role: str, *shared: str) -> Kernel:
+        for each in kernels(attention.code_object.arch, role):
+            if half in each.dtypes and all(vars(each)[x] == vars(attention)[x] for x in shared):
+                return each
+        raise LookupError(f"{attention.name} has no {role} kernel for {half} with its {shared}")
+
+    combine = find("combine", "rounding", "head_dim_v", "waves", "wave_rows", "partial_row_bytes")
+    if not quantizes:
+        return Kernels(attention, combine)
+    quantize = find("quantize", "qk", "pv", "head_dim", "head_dim_v", "block_keys")
+    return Kernels(attention, combine, quantize, find("mean_key") if smooths else None)

@@ -1,181 +1,196 @@
-"""How a call's tiles are ordered and split. kernels/common/schedule.h is the device's half."""
+"""The grid of an attention launch: the order of its tiles, and which are split along their keys.
 
-import math
-from functools import lru_cache
+The kernels' tile scheduler, in kernels/common/, is the device's half.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from math import ceil
 from typing import NamedTuple
 
-import torch
-
 from wavepair.core.call import Call
-from wavepair.core.devices import Chip
-from wavepair.paths.hip import arguments, splits
-from wavepair.paths.hip.arguments import divisor
-from wavepair.paths.hip.catalog import STRIPS, Kernel
+from wavepair.paths.hip import cost, tiles
+from wavepair.paths.hip.manifest import Kernel, Kernels
+from wavepair.paths.hip.tiles import Run, ceil_div
+
+MAX_PARTIALS_PER_CU = 2  # bounds the workspace
+_MAX_KV_SPLITS = 40  # the combine kernel reads a tile's splits one after another
+_LONG_TILE_SPLITS = (2, 3)
+_MAX_SPLIT_ROUNDS = 8  # after more rounds of unequal tiles, the last one ends evenly enough
 
 # Longest-first order evens out the end of the grid only if a section fills the GPU a few times.
 _SECTION_ROUNDS = 4
-# Persistent workgroups for each CU when tiles have lengths that the host cannot know.
-_RAGGED_ROUNDS = 2
-_MOST_JOBS_PER_WORKGROUP = 16  # kernels/gfx950/queue.h
-# How much longer than the best deal of tiles a deal may take, if it shares L2 better.
+_MAX_SECTION_HEADS = 4096
+# Persistent workgroups for each CU, when tiles have lengths that the host cannot know.
+_RAGGED_WORKGROUPS_PER_CU = 2
+# How much longer than the most even deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
+_TRIED_SECTIONS = 4
+_SAMPLED_WORKGROUPS = 8
 
 
-class Tile(NamedTuple):
-    strips: int  # 0 if it is spare
-    blocks: int
+class Split(NamedTuple):
+    """The tiles from `first` on that are each shared by `kv_splits` jobs."""
 
-
-class Grid(NamedTuple):
-    schedule: arguments.Schedule
-    whole_tiles: int
-    split_tiles: int
-    parts: int
+    first: int = 0
+    tiles: int = 0
+    kv_splits: int = 1
 
     @property
     def partials(self) -> int:
-        return self.split_tiles * self.parts
-
-    @property
-    def jobs(self) -> int:
-        return self.whole_tiles + self.partials
+        return self.tiles * self.kv_splits
 
 
-@lru_cache(maxsize=1024)
-def grid(kernel: Kernel, call: Call) -> Grid:
-    units = call.chip.compute_units
-    heads, tiles_per_head = _numbering(kernel, call)
-    tiles, equal = heads * tiles_per_head, not (call.causal or call.varlen)
+class Grid(NamedTuple):
+    jobs: int
+    workgroups: int
+    split: Split
+    section_heads: int  # KV heads whose tiles are interleaved, longest first
+    section_tiles: int
+    equal_tiles: bool
+    cycles: float  # of attention and combine
 
-    first, (split, parts) = _split(kernel, call, equal)
 
-    if equal or split:
-        section_heads = 1 if equal else heads
-    elif kernel.persistent and call.causal and tiles > units and not _ragged(call):
-        section_heads = _evenly_dealt_heads(kernel, call, heads)
+def grid(kernels: Kernels, call: Call) -> Grid:
+    """For a call that has queries."""
+    kernel = kernels.attention
+    heads, tiles_per_head = tiles.numbering(kernel, call)
+    equal, runs = not (call.causal or call.varlen), tiles.of_head(kernel, call)
+    estimate = _Estimate(kernels, call)
+    if equal:
+        section, split = 1, _split_last_round(estimate, runs[0], heads * tiles_per_head)
+        in_order = tiles.repeated(runs, heads)
     else:
-        section_heads = _section_heads(call, heads, tiles_per_head)
-    schedule = arguments.Schedule(
-        first_split_tile=first,
-        split_tiles=divisor(split) if split else arguments.FastDivmod(),
-        kv_splits=divisor(parts),
-        xcds=divisor(call.chip.xcds),
-        section_heads=divisor(section_heads),
-        section_tiles=divisor(section_heads * tiles_per_head),
-        equal_tiles=equal,
-    )
-    return Grid(schedule, tiles - split, split, parts)
+        split = _split_unequal(estimate, call, runs, heads)
+        section = heads if split.tiles else _section_heads(kernel, call, heads, tiles_per_head)
+        in_order = tiles.scaled(runs, heads)  # as one section; several take about as long
+    jobs = heads * tiles_per_head - split.tiles + split.partials
+    workgroups = _workgroups(kernel, call, jobs)
+    cycles = estimate.cycles(in_order, split)
+    return Grid(jobs, workgroups, split, section, section * tiles_per_head, equal, cycles)
 
 
-def tiles_of_head(kernel: Kernel, call: Call, lengths: list[tuple[int, int]]) -> list[Tile]:
-    """A KV head's tiles in order, if its sequences had these counts of queries and keys."""
-    tiles, first_row = [Tile(0, 0)] * _numbering(kernel, call)[1], 0
-    for sequence, (queries, keys) in enumerate(lengths):
-        strips, first = (
-            _strips(kernel, call, queries),
-            _first_tile(kernel, call, sequence, first_row),
-        )
-        for place, strip in enumerate(range(0, strips, STRIPS), first):
-            seen = keys - call.causal * (strip // call.group * kernel.strip_rows)
-            blocks = max(1, _ceil_div(seen, kernel.block_keys))
-            tiles[place] = Tile(min(STRIPS, strips - strip), blocks)
-        first_row += queries
-    return tiles
+class _Estimate:
+    def __init__(self, kernels: Kernels, call: Call) -> None:
+        self._kernel, self._call = kernels.attention, call
+        self._costs, self._combine = cost.of_attention(self._kernel), cost.of_pass(kernels.combine)
+        self.units = call.chip.compute_units
+        self.reached_units = tiles.reached_units(self._kernel, call)
+
+    def cycles(self, runs: list[Run], split: Split, busy: bool = False) -> float:
+        """`busy` says that these are the last tiles of a longer grid."""
+        combine = 0.0
+        if split.tiles:
+            before, rest = tiles.cut(runs, split.first)
+            shared, after = tiles.cut(rest, split.tiles)
+            n = split.kv_splits
+            shared = [Run(count, rows, ceil(blocks / n), True) for count, rows, blocks, _ in shared]
+            runs = before + tiles.repeated(shared, n) + after
+            rows = n * sum([run.tiles * run.rows for run in shared])
+            combine = self._combine.total(rows, self.units, n)
+
+        costs, tile_rows = self._costs, self._kernel.tile_rows
+        working = [run for run in runs if run.rows]
+        crowding = 1 if busy else min(1, tiles.count(working) / self.units)
+        jobs = [(run.tiles, costs.job(run, tile_rows, crowding)) for run in working]
+        starts = ceil_div(_workgroups(self._kernel, self._call, tiles.count(working)), self.units)
+        attention = cost.makespan(jobs, self.reached_units) + starts * costs.overlap
+        return costs.launch + attention + combine
 
 
-def tile_count(kernel: Kernel, call: Call) -> int:
-    """Spare tiles included."""
-    return math.prod(_numbering(kernel, call))
+def _split_last_round(estimate: _Estimate, tile: Run, count: int) -> Split:
+    """Equal tiles leave only the last round partly filled."""
+    tail = [tile._replace(tiles=count % estimate.units)]
+    choices = [Split(), *_splits_of_all(tail, estimate.units)]
+    best = min(choices, key=lambda split: estimate.cycles(tail, split, count > estimate.units))
+    return best._replace(first=count - best.tiles)
 
 
-def persistent_workgroups(call: Call, jobs: int) -> int:
-    """With several for each CU, the hardware evens out their lengths."""
-    fill = call.chip.compute_units * (_RAGGED_ROUNDS if _ragged(call) else 1)
-    return min(jobs, fill * _ceil_div(jobs, fill * _MOST_JOBS_PER_WORKGROUP))
+def _split_unequal(estimate: _Estimate, call: Call, runs: list[Run], heads: int) -> Split:
+    """Causal tiles end short, and it is the first that may outlast the rest.
+
+    After a long prefix they are nearly equal, and it is the last round again that may be split.
+    """
+    units, whole = estimate.units, 0
+    if tiles.count(runs) * heads > _MAX_SPLIT_ROUNDS * units:
+        return Split()
+    if call.seqlen_k >= 2 * call.seqlen_q:
+        whole = _in_full_rounds(runs, heads, estimate.reached_units)
+    tail = tiles.cut(runs, whole)[1]
+    if not 0 < tiles.count(tail) * heads <= MAX_PARTIALS_PER_CU * units:
+        return Split()
+
+    in_order = tiles.scaled(tail, heads)
+    choices = [Split(), *_splits_of_all(in_order, units)]
+    fair_share = sum(run.tiles * run.blocks for run in in_order) / units
+    for kv_splits in _LONG_TILE_SPLITS:
+        longest_whole = max(fair_share, max(run.blocks for run in tail) / kv_splits)
+        too_long = sum(run.tiles for run in tail if run.blocks > longest_whole)
+        start_at_once = max(0, units // heads - 1) // kv_splits  # beside the longest whole tile
+        if count := heads * min(too_long, start_at_once):
+            choices.append(Split(0, count, kv_splits))
+    best = min(choices, key=lambda split: estimate.cycles(in_order, split, whole > 0))
+    return best._replace(first=whole * heads)
 
 
-def _split(kernel: Kernel, call: Call, equal: bool) -> tuple[int, splits.Split]:
-    """The first tile to be split, and the split."""
-    units = call.chip.compute_units
-    heads, tiles_per_head = _numbering(kernel, call)
-    tiles = heads * tiles_per_head
-    if equal:  # the last round is partly filled
-        blocks = [_ceil_div(call.seqlen_k, kernel.block_keys)]
-        split = splits.of_first_tiles(kernel, blocks, tiles % units, units)
-        return tiles - split.tiles, split
-    if not splits.worth_dealing(tiles, units):
-        return 0, splits.NONE
-
-    # Causal tiles end short, and it is the first that may outlast the rest. After a long prefix
-    # they are nearly equal.
-    blocks = _blocks(kernel, call)
-    whole = _in_full_rounds(blocks, heads, call.chip) if call.seqlen_k >= 2 * call.seqlen_q else 0
-    return whole * heads, splits.of_first_tiles(kernel, blocks[whole:], heads, units)
+def _splits_of_all(runs: list[Run], units: int) -> Iterator[Split]:
+    """A few counts of KV splits: those that just fill a round, and a geometric series."""
+    count, longest = tiles.count(runs), int(max(run.blocks for run in runs))
+    if working := sum(run.tiles for run in runs if run.rows):
+        most = min(longest, MAX_PARTIALS_PER_CU * units // count, _MAX_KV_SPLITS)
+        fills = min(most, units // working)
+        tried = {2, 3, most, min(most, 2 * units // working), fills, fills * 2 // 3, fills // 2}
+        for kv_splits in sorted(tried | {fills // 4}):
+            if 1 < kv_splits <= most:  # rounding up a split's share may leave the last ones idle
+                yield Split(0, count, ceil_div(longest, ceil_div(longest, kv_splits)))
 
 
-def _in_full_rounds(blocks: list[int], heads: int, chip: Chip) -> int:
-    """How many of each head's tiles start before some XCD begins the last, partly filled round."""
-    rounds = sum(map(bool, blocks)) * heads // chip.compute_units
-    room = [rounds * chip.compute_units // chip.xcds] * chip.xcds
-    for tile in range(len(blocks) * heads):
-        room[tile % chip.xcds] -= bool(blocks[tile // heads])
-        if room[tile % chip.xcds] < 0:
-            return tile // heads
-    return len(blocks)
+def _in_full_rounds(runs: list[Run], heads: int, units: int) -> int:
+    """How many of each head's tiles start before the last, partly filled round."""
+    room = sum(run.tiles for run in runs if run.rows) * heads // units * units // heads
+    whole = 0
+    for run in runs:
+        if run.rows and run.tiles > room:
+            return whole + room
+        whole, room = whole + run.tiles, room - run.tiles * (run.rows > 0)
+    return whole
 
 
-def _ragged(call: Call) -> bool:
+def _workgroups(kernel: Kernel, call: Call, jobs: int) -> int:
+    """With several persistent workgroups for each CU, the hardware evens out their lengths."""
+    if not kernel.persistent:
+        return jobs
+    fill = call.chip.compute_units * (_RAGGED_WORKGROUPS_PER_CU if _is_ragged(call) else 1)
+    return min(jobs, fill * ceil_div(jobs, fill * kernel.max_jobs))
+
+
+def _is_ragged(call: Call) -> bool:
     return call.varlen and call.batch > 1
 
 
-def _numbering(kernel: Kernel, call: Call) -> tuple[int, int]:
-    """KV heads, and the tiles of each, as in kernels/common/tile.h."""
-    if call.varlen:
-        return call.kv_heads, _first_tile(kernel, call, call.batch, call.all_queries)
-    return call.batch * call.kv_heads, _ceil_div(_strips(kernel, call, call.seqlen_q), STRIPS)
+def _section_heads(kernel: Kernel, call: Call, heads: int, tiles_per_head: int) -> int:
+    """The fewest that give each XCD whole heads and still end evenly, to share L2 best."""
+    units, xcds, jobs = call.chip.compute_units, call.chip.xcds, heads * tiles_per_head
+    sizes = (n for n in range(xcds, min(heads, _MAX_SECTION_HEADS), xcds) if heads % n == 0)
+    if not (kernel.persistent and call.causal and jobs > units) or _is_ragged(call):
+        return next((n for n in sizes if n * tiles_per_head >= _SECTION_ROUNDS * units), heads)
 
-
-def _first_tile(kernel: Kernel, call: Call, sequence: int, first_row: int) -> int:
-    padding = (kernel.strip_rows - 1) * call.group + (STRIPS - 1) * kernel.strip_rows
-    return (first_row * call.group + sequence * padding) // kernel.tile_rows
-
-
-def _strips(kernel: Kernel, call: Call, queries: int) -> int:
-    return _ceil_div(queries, kernel.strip_rows) * call.group
-
-
-def _blocks(kernel: Kernel, call: Call) -> list[int]:
-    """For each tile of a KV head. Packed sequences are taken to be alike, with the most keys."""
-    queries = call.all_queries // call.batch
-    lengths = [(queries, call.seqlen_k)] * (call.batch if call.varlen else 1)
-    return [tile.blocks for tile in tiles_of_head(kernel, call, lengths)]
-
-
-def _section_heads(call: Call, heads: int, tiles_per_head: int) -> int:
-    """The fewest that give each XCD whole heads and fill enough rounds, to share L2 best."""
-    fewest = _SECTION_ROUNDS * call.chip.compute_units / tiles_per_head
-    return next((n for n in _section_sizes(call, heads) if n >= fewest), heads)
-
-
-def _evenly_dealt_heads(kernel: Kernel, call: Call, heads: int) -> int:
-    """The smallest section whose causal tiles add up evenly, dealt as in kernels/gfx950/queue.h."""
-    blocks = torch.tensor(_blocks(kernel, call), device="cpu")
-    costs = blocks + kernel.tile_cost * (blocks > 0)
-    hands = persistent_workgroups(call, heads * len(blocks))
+    # Persistent workgroups take jobs in a fixed order: even rounds forwards, odd ones backwards.
+    costs, workgroups = cost.of_attention(kernel), _workgroups(kernel, call, jobs)
+    working = tiles.count([run for run in tiles.of_head(kernel, call) if run.rows])
+    first = costs.job(Run(1, kernel.tile_rows, call.seqlen_k / kernel.block_keys), 0, 1)
+    step = costs.block * min(call.seqlen_q, call.seqlen_k) / kernel.block_keys / max(1, working)
+    sampled = (
+        (workgroups - 1) * n // (_SAMPLED_WORKGROUPS - 1) for n in range(_SAMPLED_WORKGROUPS)
+    )
+    queues = [
+        [*range(own, jobs, 2 * workgroups), *range(2 * workgroups - 1 - own, jobs, 2 * workgroups)]
+        for own in sampled
+    ]
 
     def longest(section: int) -> float:
-        jobs = costs.repeat_interleave(section).repeat(heads // section)
-        rounds = torch.constant_pad_nd(jobs, (0, -len(jobs) % (2 * hands))).view(-1, 2, hands)
-        forwards, backwards = rounds.sum(0)
-        return (forwards + backwards.flip(0)).max().item()
+        places = ([job // section % tiles_per_head for job in queue] for queue in queues)
+        return max(sum([first - n * step for n in each if n < working]) for each in places)
 
     enough = _DEAL_SLACK * longest(heads)
-    return next((n for n in _section_sizes(call, heads) if longest(n) <= enough), heads)
-
-
-def _section_sizes(call: Call, heads: int) -> list[int]:
-    return [n for n in range(call.chip.xcds, heads, call.chip.xcds) if heads % n == 0]
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return next((n for n in islice(sizes, _TRIED_SECTIONS) if longest(n) <= enough), heads)

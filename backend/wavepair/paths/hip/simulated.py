@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wavepair.core.memory import span_bytes
-from wavepair.paths.hip.launches import Launch
+from wavepair.paths.hip.runtime import Launch
 
 if TYPE_CHECKING:
     import cdnasim

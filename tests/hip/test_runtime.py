@@ -15,8 +15,7 @@ import torch
 
 from tests.support.launches import planned
 from tests.support.reference import normal_inputs
-from wavepair.paths.hip import library
-from wavepair.paths.hip.arguments import Params
+from wavepair.paths.hip import manifest, runtime
 
 REAL_LIBRARY = Path(__file__).parents[2] / ".cache/hip/lib/libamdhip64.so"
 
@@ -25,7 +24,7 @@ _RECORDER = """
 #include <hip/hip_runtime_api.h>
 #include <string.h>
 unsigned long launched[10], loads, loaded_while_relaxed;
-char kernel_name[64], image_start[4], argument[512];
+char kernel_name[64], image_start[4], argument[ARGUMENT_BYTES];
 hipStreamCaptureMode mode = hipStreamCaptureModeGlobal;
 
 const char* hipGetErrorName(hipError_t error) { return "hipErrorNotFound"; }
@@ -57,25 +56,43 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
 """
 
 
-@pytest.fixture(scope="module")
-def recorder_path(tmp_path_factory):
+def shared_library(built, *inputs):
+    subprocess.run(
+        [sys.executable, "-m", "ziglang", "cc", "-shared", "-O1", *inputs, "-o", built], check=True
+    )
+    return built
+
+
+def extension_linked_to(library, folder):
+    """Stands in for torch's extension module, which reaches HIP through its dependencies."""
+    source = folder / "extension.c"
+    source.write_text("char* hipGetErrorName(int); char* use(void) { return hipGetErrorName(0); }")
+    return shared_library(folder / "_C.so", source, library, f"-Wl,-rpath,{library.parent}")
+
+
+def build_recorder(built, *flags):
     triton = find_spec("triton")
     if triton is None:
         pytest.skip("HIP's headers come with Triton, which is not installed")
-    source = tmp_path_factory.mktemp("hip") / "recorder.c"
+    source = built.with_name("recorder.c")
     source.write_text(_RECORDER)
-    flags = [f"-I{Path(triton.origin).parent}/backends/amd/include", "-D__HIP_PLATFORM_AMD__"]
-    flags += [f"-DARGUMENT_BYTES={ctypes.sizeof(Params)}", "-shared", "-O1"]
-    built = source.with_name("libamdhip64.so")
-    subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags, source, "-o", built], check=True)
-    return built
+    headers = f"-I{Path(triton.origin).parent}/backends/amd/include", "-D__HIP_PLATFORM_AMD__"
+    size = f"-DARGUMENT_BYTES={manifest.kernels()[0].code_object.params_bytes}"
+    return shared_library(built, source, *headers, size, *flags)
+
+
+@pytest.fixture(scope="module")
+def recorder_path(tmp_path_factory):
+    return build_recorder(tmp_path_factory.mktemp("hip") / "libamdhip64.so")
 
 
 @pytest.fixture
 def recorder(recorder_path, tmp_path):
     """A fresh copy of the recording library: the one under test, and a reader of its variables."""
     path = shutil.copy(recorder_path, tmp_path / "recorder.so")
-    return library.Library(path), lambda kind, name: kind.in_dll(ctypes.CDLL(path), name)
+    return runtime.Runtime(ctypes.CDLL(path)), lambda kind, name: kind.in_dll(
+        ctypes.CDLL(path), name
+    )
 
 
 @pytest.fixture
@@ -89,27 +106,28 @@ def test_every_argument_arrives_as_hips_headers_declare_it(recorder, launch):
     hip.launch(launch, 0, stream)
     assert list(read(c_ulong * 10, "launched")) == [(1 << 40) + 1, 6, 1, 1, 512, 1, 1, 0, stream, 0]
     assert read(c_char * len(launch.arguments), "argument").raw == launch.arguments
-    assert read(c_char * 64, "kernel_name").value == b"attention_rtne"
+    assert read(c_char * 64, "kernel_name").value == launch.kernel.encode()
     assert read(c_char * 4, "image_start").raw == b"\x7fELF"
 
 
 def test_a_code_object_is_loaded_once_for_each_device(recorder, launch):
     hip, read = recorder
-    for device, kernel in ((0, "attention_rtne"), (0, "merge_rtz"), (1, "merge_rtz")) * 2:
+    for device, kernel in ((0, "one"), (0, "another"), (1, "another")) * 2:
         hip.launch(launch._replace(kernel=kernel), device, 0)
     assert read(c_ulong, "loads").value == 2
 
 
 def test_loading_relaxes_the_capture_mode_and_restores_it_even_on_failure(recorder, launch):
     hip, read = recorder
-    with pytest.raises(library.HipError, match="hipModuleGetFunction failed: hipErrorNotFound"):
+    with pytest.raises(runtime.HipError, match="hipModuleGetFunction failed: hipErrorNotFound"):
         hip.launch(launch._replace(kernel="absent"), 0, 0)
     assert read(c_ulong, "loaded_while_relaxed").value == 1
     assert read(ctypes.c_int, "mode").value == 0
 
 
-def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypatch, launch):
-    device, events = torch.device("cuda", 1), []
+@pytest.mark.parametrize(("current", "switches"), [(0, True), (1, False)])
+def test_a_launch_goes_to_the_tensors_device_and_stream(monkeypatch, launch, current, switches):
+    events = []
 
     @contextmanager
     def made_current(chosen):
@@ -118,42 +136,48 @@ def test_a_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypatch,
         events.append("leave")
 
     hip = SimpleNamespace(launch=lambda _, *where: events.append(where))
-    monkeypatch.setattr(library, "_loaded_by_torch", lambda: hip)
+    monkeypatch.setattr(runtime, "_of_torch", lambda: hip)
     monkeypatch.setattr(torch.cuda, "device", made_current)
-    streams = {device: SimpleNamespace(cuda_stream=77)}
-    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
-    library.launch(launch._replace(writes=(SimpleNamespace(device=device),)))
-    assert events == [("enter", device), (1, 77), "leave"]
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {1: 77}.get, raising=False)
+    runtime.launch(launch._replace(writes=[SimpleNamespace(get_device=lambda: 1)]))
+    assert events == ([("enter", 1), (1, 77), "leave"] if switches else [(1, 77)])
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="this torch has loaded HIP")
 def test_without_a_hip_library_the_path_declines():
-    assert "libamdhip64" in library.why_not()
+    assert "libamdhip64" in runtime.why_not()
 
 
-def test_of_two_loaded_copies_torchs_own_is_used_even_through_a_link(tmp_path, monkeypatch):
-    own = tmp_path / "lib/torch/lib/libamdhip64.so"
-    own.parent.mkdir(parents=True)
-    (tmp_path / "lib64").symlink_to("lib")
-    files = b"/opt/rocm/lib/libamdhip64.so.6", bytes(own), b"/data/not-utf-8-\xe9"
-    (tmp_path / "maps").write_bytes(b"".join(b"0-1 r-xp 0 08:01 7  %s\n" % x for x in files))
-    monkeypatch.setattr(library, "_MAPS", tmp_path / "maps")
-    monkeypatch.setattr(library, "Library", Path)
-    monkeypatch.setattr(torch, "__file__", str(tmp_path / "lib64/torch/__init__.py"))
-    assert library._loaded_by_torch.__wrapped__() == own
+def test_of_two_loaded_copies_the_one_that_torch_links_to_is_used(
+    recorder_path, tmp_path, monkeypatch, launch
+):
+    """As with ROCm from pip, where neither lies in torch's folder."""
+    other, linked = (tmp_path / name / "libamdhip64.so" for name in ("a_devel", "b_core"))
+    for path in (other, linked):
+        path.parent.mkdir()
+    shutil.copy(recorder_path, other)
+    build_recorder(linked, "-Wl,-soname,libamdhip64.so.7")
+    copies = [ctypes.CDLL(path) for path in (other, linked)]
+    monkeypatch.setattr(torch._C, "__file__", str(extension_linked_to(linked, tmp_path)))
+    runtime._of_torch.__wrapped__().launch(launch, 0, 0)
+    assert [c_ulong.in_dll(copy, "loads").value for copy in copies] == [0, 1]
 
 
 @pytest.mark.skipif(not REAL_LIBRARY.exists(), reason="`make test` fetches it, with micromamba")
 @pytest.mark.skipif(Path("/dev/kfd").exists(), reason="this machine has an AMD GPU")
-def test_the_real_library_is_found_once_loaded_and_reports_no_device():
+def test_the_real_library_is_found_through_torch_and_reports_no_device(tmp_path):
     """In a child, so that the library stays out of this process."""
     script = f"""if True:
         import ctypes
-        ctypes.CDLL("{REAL_LIBRARY}")
-        from wavepair.paths.hip import catalog, library, launches
-        assert library.why_not() is None
-        launch = launches.Launch(catalog.kernels()[0].path, "attention_rtne", 1, 512, b"", (), ())
-        library._loaded_by_torch().launch(launch, 0, 0)
+        ctypes.CDLL("{REAL_LIBRARY}")  # first, as it needs a newer libstdc++ than torch would load
+        import torch
+        from wavepair.paths.hip import manifest, runtime
+        torch._C.__file__ = "{extension_linked_to(REAL_LIBRARY, tmp_path)}"
+        assert runtime.why_not() is None
+        kernel = manifest.kernels()[0]
+        launch = runtime.Launch(kernel.code_object.path, kernel.name, 1, 512, b"", (), (), "")
+        runtime._of_torch().launch(launch, 0, 0)
     """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert child.stderr.strip().endswith("failed: hipErrorNoDevice (100)")

@@ -1,16 +1,15 @@
-"""Runs a launch on an AMD GPU, through the HIP library that torch has already loaded."""
+"""Runs a launch on an AMD GPU, through the HIP runtime that torch itself uses."""
 
 import ctypes
-import os
 import threading
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-
-from wavepair.paths.hip.launches import Launch
+from torch import Tensor
 
 # Result type, then parameter types, from hip_runtime_api.h.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -21,22 +20,32 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "hipModuleLaunchKernel": (
         c_int,
         *(c_void_p, *[c_uint] * 3, *[c_uint] * 3),  # function, grid, block
-        *(c_uint, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),  # LDS, stream, arguments, extra
+        *(c_uint, c_void_p, POINTER(c_char_p), c_void_p),  # LDS, stream, arguments, extra
     ),
 }
 _CAPTURE_MODE_RELAXED = 2
-_MAPS = Path("/proc/self/maps")
+
+
+class Launch(NamedTuple):
+    code_object: Path
+    kernel: str
+    workgroups: int
+    threads: int
+    arguments: bytes  # a Params
+    reads: Sequence[Tensor]
+    writes: Sequence[Tensor]
+    role: str
 
 
 class HipError(RuntimeError):
     pass
 
 
-class Library:
-    def __init__(self, path: str | Path) -> None:
-        self._hip = ctypes.CDLL(str(path))
+class Runtime:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._hip = library
         for name, (result, *parameters) in _PROTOTYPES.items():
-            function = getattr(self._hip, name)
+            function = getattr(library, name)
             function.restype, function.argtypes = result, parameters
         self._lock = threading.Lock()
         # The runtime may read an image long after loading it, so each is kept beside its module.
@@ -45,11 +54,13 @@ class Library:
 
     def launch(self, launch: Launch, device: int, stream: int) -> None:
         """`device` must be the current one. Returns without waiting for the kernel."""
-        key = device, launch.code_object, launch.kernel
+        code_object, name, workgroups, threads, arguments = launch[:5]
+        key = device, code_object, name
         function = self._functions.get(key) or self._load_function(*key)
-        parameters = (c_void_p * 1)(ctypes.cast(c_char_p(launch.arguments), c_void_p))
-        sizes = launch.workgroups, 1, 1, launch.threads, 1, 1
-        self._call("hipModuleLaunchKernel", function, *sizes, 0, stream, parameters, None)
+        if status := self._hip.hipModuleLaunchKernel(
+            function, workgroups, 1, 1, threads, 1, 1, 0, stream, c_char_p(arguments), None
+        ):
+            raise self._error("hipModuleLaunchKernel", status)
 
     def _load_function(self, device: int, code_object: Path, name: str) -> c_void_p:
         # A first call may come inside a graph capture, where only the relaxed mode allows loading.
@@ -73,27 +84,33 @@ class Library:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._hip, name)(*arguments):
-            raise HipError(
-                f"{name} failed: {self._hip.hipGetErrorName(status).decode()} ({status})"
-            )
+            raise self._error(name, status)
+
+    def _error(self, name: str, status: int) -> HipError:
+        return HipError(f"{name} failed: {self._hip.hipGetErrorName(status).decode()} ({status})")
 
 
 def why_not() -> str | None:
-    return None if _loaded_by_torch() else "torch has not loaded a HIP library (libamdhip64)"
+    return None if _of_torch() else "torch is not linked to a HIP library (libamdhip64)"
 
 
 def launch(launch: Launch) -> None:
-    library, device = _loaded_by_torch(), launch.writes[0].device
-    assert library
-    with torch.cuda.device(device):
-        library.launch(launch, device.index, torch.cuda.current_stream(device).cuda_stream)
+    runtime, device = _of_torch(), launch.writes[0].get_device()
+    assert runtime
+    # The public forms of these two take longer than all the rest of a repeated call.
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    if device == torch._C._cuda_getDevice():
+        runtime.launch(launch, device, stream)
+    else:
+        with torch.cuda.device(device):
+            runtime.launch(launch, device, stream)
 
 
 @cache
-def _loaded_by_torch() -> Library | None:
-    """A second copy of the runtime would know nothing of torch's streams."""
-    lines = os.fsdecode(_MAPS.read_bytes()).splitlines() if _MAPS.exists() else []
-    paths = {line.split(maxsplit=5)[5] for line in lines if "/libamdhip64.so" in line}
-    torch_folder = Path(torch.__file__).parent.resolve()  # as the paths of mapped files are
-    bundled = [path for path in paths if Path(path).is_relative_to(torch_folder)]
-    return Library(min(bundled or paths)) if paths else None
+def _of_torch() -> Runtime | None:
+    """A process may hold several copies of HIP, and only one knows torch's streams.
+
+    A symbol that is looked up in torch's extension module comes from the copy that it links to.
+    """
+    library = ctypes.CDLL(torch._C.__file__)
+    return Runtime(library) if hasattr(library, "hipModuleLaunchKernel") else None

@@ -1,0 +1,166 @@
+"""A call's launches, for one layout of its tensors: [mean key, quantize,] attention[, combine]."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from wavepair.core.call import TOKEN_LIMIT, Call, Operands
+from wavepair.paths.hip import manifest, params
+from wavepair.paths.hip.manifest import Kernel, Kernels
+from wavepair.paths.hip.params import Address, Fields, Template, fast_divmod
+from wavepair.paths.hip.schedule import Grid
+from wavepair.paths.hip.tiles import ceil_div
+
+# Lengths stay on the device, so a sequence that is gathered from pages to be quantized is given
+# room for the longest. A batch that would need more than this takes several gathers.
+MAX_GATHERED_BYTES = 1 << 29
+
+DESCALES = ("q_descale", "k_descale", "v_descale")
+_WORKSPACE = ("partials", "k8", "v8", "scales", "means")
+_PLACES = {name: n for n, name in enumerate((*Operands._fields, "lse", *_WORKSPACE))}
+
+
+def sequences_per_gather(call: Call) -> int:
+    sequence_bytes = call.seqlen_k * call.kv_heads * (call.head_dim + call.head_dim_v)
+    return max(1, MAX_GATHERED_BYTES // max(1, sequence_bytes))
+
+
+def quantized_bytes(kernels: Kernels, call: Call, rows: int) -> dict[str, int]:
+    """The workspace for `rows` keys of each KV head, counted over all the call's sequences."""
+    if kernels.quantize is None:
+        return {}
+    blocks = rows // kernels.quantize.block_keys + call.batch  # each may end in a partial block
+    sizes = {"k8": rows * call.head_dim, "v8": rows * call.head_dim_v, "scales": 4 * blocks}
+    if kernels.mean_key:
+        sizes["means"] = call.batch * call.head_dim * call.kv_dtype.itemsize
+    return {name: size * call.kv_heads for name, size in sizes.items()}
+
+
+class Program:
+    """Its templates bind to the operands, then the LSE, then a tensor for each of `workspace`."""
+
+    def __init__(
+        self, kernels: Kernels, call: Call, operands: Operands, grid_of: Callable[[Call], Grid]
+    ) -> None:
+        self._kernels, self._operands = kernels, operands
+        self._sizes = dict.fromkeys(_WORKSPACE, 0)
+        self.templates: list[Template] = []
+
+        step = call.batch
+        if kernels.quantize and operands.block_table is not None:
+            capacity = operands.block_table.shape[1] * call.page_size
+            call = call._replace(seqlen_k=min(call.seqlen_k, capacity))
+            step = sequences_per_gather(call)
+        for first in range(0, call.batch, step):
+            some = call._replace(batch=min(step, call.batch - first))
+            fields = self._operand_fields(some, first)
+            if kernels.quantize:
+                fields = self._quantize(kernels.quantize, some, fields)
+            self._attend(some, grid_of(some), fields)
+
+        self.workspace = list(self._sizes.values())  # bytes, in whole words; 0 is no tensor
+        while self.workspace and not self.workspace[-1]:
+            self.workspace.pop()
+        del self._operands  # a plan holds no tensor
+
+    def _operand_fields(self, call: Call, first: int) -> dict[str, Any]:
+        """For the sequences from `first` on."""
+        operands, formats = self._operands, self._kernels.attention.code_object.formats
+        fields: dict[str, Any] = {
+            "kv_heads": fast_divmod(call.kv_heads),
+            "heads_per_kv_head": fast_divmod(call.group),
+            "sequences": call.batch,
+            "causal": call.causal,
+            "scale_log2": call.scale * math.log2(math.e),
+            "format": formats[manifest.FORMATS[call.dtype]],
+        }
+        for name in ("q", "k", "v", "out"):
+            x = getattr(operands, name)
+            fields[name] = params.tensor(_address(name), params.byte_strides(x), x.shape[-3])
+        if call.return_lse:
+            fields["lse"] = _address("lse")
+        if call.varlen:
+            fields |= {name: _address(name, 4 * first) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+        if (table := operands.block_table) is not None:
+            fields["paging"] = {
+                "table": _address("block_table", 4 * first * table.stride(0)),
+                "table_stride": 4 * table.stride(0),
+                "page_size": fast_divmod(call.page_size),
+                "pages": operands.k.shape[0],
+            }
+            capacity = min(table.shape[1] * call.page_size, TOKEN_LIMIT)
+            fields["k"]["rows"] = fields["v"]["rows"] = capacity
+        for name in DESCALES:
+            if (x := getattr(operands, name)) is not None:
+                sequence, head = (
+                    4 * n * (size > 1) for n, size in zip(x.stride(), x.shape, strict=True)
+                )
+                fields[name] = {
+                    "base": _address(name),
+                    "sequence_stride": sequence,
+                    "head_stride": head,
+                }
+        return fields
+
+    def _quantize(self, kernel: Kernel, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields with which attention reads the result, which is laid out by head."""
+        packed = call.varlen and not call.page_size  # its sequences stay end to end
+        batch = 1 if packed else call.batch
+        rows = call.seqlen_k if call.page_size else self._operands.k.shape[-3]
+        blocks = rows // kernel.block_keys + (call.batch if packed else 1)
+        self._reserve(quantized_bytes(self._kernels, call, batch * rows))
+
+        def buffer(name: str, rows: int, row_bytes: int, packed_stride: int = 0) -> Fields:
+            head = rows * row_bytes
+            strides = packed_stride if packed else call.kv_heads * head, row_bytes, head
+            return params.tensor(_address(name), strides, rows)
+
+        fields = fields | {name: fields[name] | {"rows": rows} for name in ("k", "v")}
+        fields["k8"] = buffer("k8", rows, call.head_dim)
+        fields["v8"] = buffer("v8", rows, call.head_dim_v)
+        fields["scales"] = buffer("scales", blocks, 4, packed_stride=4)
+        fields["rotates"] = call.precision.rotate
+        if mean_key := self._kernels.mean_key:
+            row_bytes = call.head_dim * call.kv_dtype.itemsize
+            fields["means"] = buffer("means", 1, row_bytes, call.kv_heads * row_bytes)
+            channels = call.batch * call.kv_heads * call.head_dim
+            self._add(mean_key, channels // mean_key.workgroup_channels, fields, "means")
+        self._add(kernel, batch * call.kv_heads * blocks, fields, "k8", "v8", "scales")
+
+        if not call.return_lse:  # only the LSE is changed by the mean
+            fields.pop("means", None)
+        return fields | {"k": fields["k8"], "v": fields["v8"]}
+
+    def _attend(self, call: Call, grid: Grid, fields: dict[str, Any]) -> None:
+        attention, combine, split = self._kernels.attention, self._kernels.combine, grid.split
+        fields["schedule"] = {
+            "first_split_tile": split.first,
+            "split_tiles": fast_divmod(split.tiles) if split.tiles else {},
+            "kv_splits": fast_divmod(split.kv_splits),
+            "xcds": fast_divmod(call.chip.xcds),
+            "section_heads": fast_divmod(grid.section_heads),
+            "section_tiles": fast_divmod(grid.section_tiles),
+            "equal_tiles": grid.equal_tiles,
+        }
+        rounds = ceil_div(grid.jobs, grid.workgroups)
+        fields |= {"jobs": grid.jobs, "workgroups": grid.workgroups, "rounds": rounds}
+        if split.tiles:
+            fields["partials"] = _address("partials")
+            rows = split.partials * attention.tile_rows
+            self._reserve({"partials": rows * attention.partial_row_bytes})
+        self._add(attention, grid.workgroups, fields, "out", "lse", "partials")
+        if split.tiles:
+            workgroups = split.tiles * combine.tile_rows // combine.workgroup_rows
+            self._add(combine, workgroups, fields, "out", "lse")
+
+    def _add(self, kernel: Kernel, workgroups: int, fields: Fields, *writes: str) -> None:
+        self.templates.append(Template(kernel, workgroups, fields, {_PLACES[x] for x in writes}))
+
+    def _reserve(self, sizes: dict[str, int]) -> None:
+        """Gathers run one after another, so they share one workspace."""
+        for name, size in sizes.items():
+            self._sizes[name] = max(self._sizes[name], size)
+
+
+def _address(name: str, offset: int = 0) -> Address:
+    return Address(_PLACES[name], offset)

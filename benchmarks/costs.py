@@ -1,0 +1,223 @@
+"""Fits the terms of the HIP path's cost estimate to the cycle model, and records them.
+
+Each variant's attention workgroup is timed on a few small tiles, with the GPU nearly idle and with
+every CU busy. The passes around it are timed as whole launches.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+sys.path.insert(1, str(Path(__file__).parents[1]))  # for toolchain/
+
+from cdnasim import timing
+from modelled import aiter_v3, estimate, ours
+from modelled.problem import WHOLE, Contender, Inputs, Problem, Step, Tile, inputs
+from wavepair.core import config
+from wavepair.core.call import ROUNDINGS
+from wavepair.paths.hip import aiter_cost, cost, manifest
+from wavepair.paths.hip.manifest import Kernel
+
+RECORDED = Path(__file__).parents[1] / "configs/costs.toml"
+_HEADER = """\
+# Modelled cycles of each kernel variant and of AITER's, written by benchmarks/costs.py.
+# backend/wavepair/paths/hip/cost.py explains the terms. A variant that is missing gets rough ones.
+"""
+_PROBE_BLOCKS = (6, 14)
+_SHARERS = 4  # CUs of an XCD that read the same keys at once
+
+Terms = dict[str, float]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="variants, such as 'gfx950*'; default: all")
+    parser.add_argument("--record", action="store_true", help=f"update {RECORDED.name}")
+    options = parser.parse_args(argv)
+    fits = variants()
+    chosen = [key for key in fits if any(fnmatch(key, x) for x in options.patterns or "*")]
+    if not chosen:
+        parser.error("no such variant; there are:\n  " + "\n  ".join(fits))
+    torch.set_num_threads(1)
+
+    table = dict(config.table("costs"))
+    for key in chosen:
+        table[key] = fits[key]()
+        print(_entry(key, table[key]), flush=True)
+    if options.record:
+        entries = [_entry(key, table[key]) for key in sorted(fits) if key in table]
+        RECORDED.write_text("\n".join([_HEADER, *entries, ""]))
+
+
+def variants() -> dict[str, Callable[[], Terms]]:
+    """How to fit each."""
+    fits: dict[str, Callable[[], Terms]] = {}
+    for kernel in manifest.kernels():
+        fit = _fit_ours if kernel.role == "attention" else _fit_pass
+        fits[cost.variant(kernel)] = partial(fit, kernel)
+    for arch in aiter_cost.BLOCK_KEYS:
+        for rounding in ROUNDINGS:
+            for causal in (False, True):
+                problem = Problem(arch, ((256, 256),), 1, 1, causal, rounding)
+                key = aiter_cost.variant(arch, rounding, causal)
+                fits.setdefault(key, partial(_fit_attention, aiter_v3, problem))
+    return fits
+
+
+def _entry(key: str, terms: Terms) -> str:
+    listed = ", ".join(
+        f"{name} = {round(x, 1 if abs(x) < 100 else None)}" for name, x in terms.items()
+    )
+    return f"{json.dumps(key)} = {{ {listed} }}"
+
+
+def _fit_ours(kernel: Kernel) -> Terms:
+    return _fit_attention(*_reaching(kernel))
+
+
+def _fit_attention(contender: Contender, problem: Problem) -> Terms:
+    chip, tile = timing.parameters(problem.arch), contender.tile(problem)
+    rows, (few, many) = tile.queries, _PROBE_BLOCKS
+
+    def timed(queries: int, blocks: int, **changes: Any) -> tuple[Step, float, float]:
+        """The first workgroup's cycles with a quarter of the CUs busy, and with all."""
+        small = {"lengths": ((queries, blocks * tile.keys),), "compute_units": 1, **changes}
+        step = _attention_step(contender, replace(problem, **small))
+        trace = step.record([0])
+        crowds = (estimate.Crowd(problem.units // n, _SHARERS) for n in (4, 1))
+        quiet, busy = (timing.run(trace, chip, estimate.company(step, x)).cycles for x in crowds)
+        overheads.append(timing.launch_overhead(trace, chip))
+        return step, quiet, busy
+
+    overheads: list[float] = []
+    facts, cycles = [], []
+    for queries in (rows // 2, rows):
+        for blocks in (
+            few + rows // tile.keys * problem.causal,
+            many + rows // tile.keys * problem.causal,
+        ):
+            step, *both = timed(queries, blocks)
+            loop, full = step.jobs[0].blocks, queries == rows
+            cycles += both
+            facts += [(loop * full, loop * (not full), 1, x, x * queries) for x in (0.25, 1)]
+    names = "block", "half_block", "tile", "crowd", "row"
+    terms = _least_squares(names, facts, cycles) | {"launch": max(overheads)}
+
+    def excess(step: Step, busy: float, jobs: int = 1) -> float:
+        """Over what so many whole tiles with the first workgroup's keys would take."""
+        fixed = terms["tile"] + terms["crowd"] + rows * terms["row"]
+        queue = step.queues[0] if step.queues else [0]
+        return busy - jobs * fixed - terms["block"] * sum(step.jobs[n].blocks for n in queue)
+
+    if contender is aiter_v3:
+        if problem.causal:  # a workgroup takes two tiles
+            step, _, busy = timed(2 * rows, 2 * rows // tile.keys)
+            terms["overlap"] = -excess(step, busy, 2)
+        return terms
+    step, _, busy = timed(rows, 4 * many, compute_units=4)
+    assert step.jobs[0].kind != WHOLE
+    terms["split_row"] = excess(step, busy) / rows
+    if step.queues:
+        step, _, busy = timed(3 * rows, few)
+        terms["overlap"] = -excess(step, busy, 3) / 2
+    return terms
+
+
+def _fit_pass(kernel: Kernel) -> Terms:
+    contender, problem = _reaching(kernel)
+    alone, chip = replace(contender, only=kernel.role), timing.parameters(problem.arch)
+    tile_rows, units = contender.tile(problem).queries, problem.units
+    facts, cycles = [], []
+    if kernel.role == "combine":
+        for heads in (units // 32, units // 8, units // 4, units // 2 - 4, units * 2 // 3):
+            large = replace(problem, lengths=((tile_rows, 1 << 15),), heads=heads, kv_heads=1)
+            steps = contender.steps(large, inputs(large, filled=False))
+            jobs = next(step.jobs for step in steps if step.jobs)
+            if len(jobs) > heads:
+                facts.append((1, len(jobs) * tile_rows / units, len(jobs) / heads))
+                cycles.append(estimate.whole_call(alone, large, chip))
+        return _least_squares(("launch", "row", "step"), facts, cycles)
+    for heads in (units // 4, 4 * units):
+        large = replace(problem, lengths=((1, 256),), heads=heads, kv_heads=heads)
+        rows = heads * (256 if kernel.role == "quantize" else 1)
+        facts.append((1, rows / units, 0))
+        cycles.append(estimate.whole_call(alone, large, chip))
+    return _least_squares(("launch", "row"), [x[:2] for x in facts], cycles)
+
+
+def _least_squares(
+    names: Sequence[str], facts: Sequence[Sequence[float]], cycles: Sequence[float]
+) -> Terms:
+    solution = np.linalg.lstsq(np.array(facts, float), np.array(cycles, float), rcond=None)[0]
+    return dict(zip(names, map(float, solution), strict=True))
+
+
+def _attention_step(contender: Contender, problem: Problem) -> Step:
+    """After the launches that prepare its operands have run."""
+    for step in contender.steps(problem, inputs(problem, filled=True)):
+        if step.jobs:
+            return step
+        step.record()
+    raise LookupError(f"{contender.name} makes no attention launch")
+
+
+@dataclass(frozen=True)
+class _Steered:
+    """Our kernels as a contender, with the parts of `Precision` that only settings reach."""
+
+    p: str
+    smooth_k: bool
+    only: str | None = None  # the role of the one launch to keep
+    name = ours.name
+
+    def why_not(self, problem: Problem) -> str | None:
+        return ours.why_not(problem)
+
+    def tile(self, problem: Problem) -> Tile:
+        return ours.tile(problem)
+
+    def steps(self, problem: Problem, inputs: Inputs) -> list[Step]:
+        steps = ours.steps(problem, inputs, p=self.p, smooth_k=self.smooth_k)
+        return [step for step in steps if self.only in (None, step.owner.role)]
+
+
+def _reaching(kernel: Kernel) -> tuple[_Steered, Problem]:
+    """A contender and a problem whose plan has this kernel."""
+    contender = _Steered(kernel.p_form, kernel.role == "mean_key")
+    for problem in _small_problems(kernel.code_object.arch):
+        call = ours.call_of(problem)
+        precision = call.precision._replace(p=contender.p, smooth_k=contender.smooth_k)
+        kernels = manifest.select(call._replace(precision=precision))
+        if any(
+            x and cost.variant(x) == cost.variant(kernel) for x in kernels if not isinstance(x, str)
+        ):
+            return contender, problem
+    raise LookupError(f"no call reaches {kernel.name}")
+
+
+def _small_problems(arch: str) -> Iterator[Problem]:
+    for kernel in manifest.kernels(arch, "attention"):
+        for dtype, name in manifest.FORMATS.items():
+            if name in kernel.dtypes:
+                yield Problem(
+                    *(arch, ((256, 256),), 1, 1),
+                    rounding=next(x for x in ROUNDINGS if manifest.ROUNDINGS[x] == kernel.rounding),
+                    varlen=kernel.paged,
+                    page_size=16 * kernel.paged,
+                    dtype=dtype,
+                    precision="native" if kernel.qk == name else kernel.qk,
+                    head_dims=(kernel.head_dim, kernel.head_dim_v),
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Calls to plan, with no tensors, and the manifest's entries to plan them for."""
+
+import pytest
+import torch
+
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
+from wavepair.paths.hip import manifest
+
+ATTENTION = manifest.kernels(role="attention")
+MI300X, MI355X = Chip("gfx942", 304, simulated=True), Chip("gfx950", 256, simulated=True)
+
+
+def each(kernels):
+    return pytest.mark.parametrize(
+        "kernel", kernels, ids=lambda x: f"{x.code_object.name}-{x.name}"
+    )
+
+
+def distinct(*fields):
+    """One attention kernel of each chip for each combination of these fields."""
+    keyed = {
+        (x.code_object.arch, *(getattr(x, name) for name in fields)): x for x in ATTENTION[::-1]
+    }
+    return list(keyed.values())
+
+
+def call(chip, batch, heads, seqlen_q, seqlen_k=None, precision="native", **fields):
+    """In bf16 with head dim 128, unless `fields` of `Call` say otherwise."""
+    x = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16)
+    sizes = {"batch": batch, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k or seqlen_q}
+    fields = {"chip": chip, "heads": heads, "kv_heads": heads, **sizes, **fields}
+    return Request(x, x, x).describe()._replace(**fields).with_precision(precision)
+
+
+def asking_for(kernel, format):
+    """The fields for `call` that ask for an attention kernel, with q in one of its formats."""
+    dtypes = {name: dtype for dtype, name in manifest.FORMATS.items()}
+    return {
+        "dtype": dtypes[format],
+        "kv_dtype": dtypes[kernel.qk if kernel.paged else format],
+        "precision": "native" if kernel.qk == format else kernel.qk,
+        "rounding": {long: short for short, long in manifest.ROUNDINGS.items()}[kernel.rounding],
+        "head_dim": kernel.head_dim,
+        "head_dim_v": kernel.head_dim_v,
+        "varlen": kernel.paged,
+        "page_size": 16 * kernel.paged,
+    }
