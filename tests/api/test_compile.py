@@ -71,3 +71,47 @@ def test_opcheck(options):
         torch.library.opcheck(ops.attention_into, (torch.zeros_like(q), *request)),
     ]
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
+
+
+def test_a_length_may_come_from_the_data(served_by):
+    def attend(x, cu_seqlens):
+        longest = cu_seqlens.diff().max().item()
+        return wavepair.flash_attn_varlen_func(x, x, x, cu_seqlens, cu_seqlens, longest, longest)
+
+    fast = compiled(attend)
+    for lengths, stance in (([7, 13], "default"), ([30, 3], "fail_on_recompile")):
+        inputs = normal_inputs(sum(lengths), 1)[0][0].clone(), starts(lengths)
+        capture = torch._dynamo.config.patch(capture_scalar_outputs=True)
+        with served_by(hip=2), capture, torch.compiler.set_stance(stance):
+            assert torch.equal(fast(*inputs), attend(*inputs))
+
+
+class Attend(torch.nn.Module):
+    def forward(self, q, k, v):
+        return wavepair.flash_attn_func(q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_has_no_bound_on_its_lengths(strict, served_by):
+    queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
+    shapes = {1: queries}, {1: keys}, {1: keys}
+    example = tuple(normal_inputs(5, 9, heads=2))
+    exported = torch.export.export(Attend(), example, dynamic_shapes=shapes, strict=strict).module()
+    inputs = normal_inputs(33, 70, heads=2)
+    with served_by(hip=2):
+        assert torch.equal(exported(*inputs), Attend()(*inputs))
+
+
+def test_a_compiled_call_checks_its_sizes_before_it_launches(served_by):
+    q, k, v = normal_inputs(5, 9)
+    with served_by(), pytest.raises(ValueError, match="v has shape"):
+        compiled(Attend())(q, k, v[:, 1:])
+
+
+def test_the_later_tensors_compile(served_by):
+    def attend(q, k, v, sinks, key_mask):
+        return wavepair.flash_attn_func(q, k, v, sinks=sinks, key_mask=key_mask)
+
+    inputs = *normal_inputs(5, 9, heads=2), torch.ones(2), torch.arange(9)[None] % 2 == 0
+    with served_by(torch=2):
+        assert torch.equal(compiled(attend)(*inputs), attend(*inputs))

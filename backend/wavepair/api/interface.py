@@ -1,4 +1,4 @@
-"""The public functions. They follow flash-attn's conventions; docs/api.md is the reference."""
+"""The public functions. They follow flash-attn's conventions; docs/api.md describes them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,0 +1,95 @@
+"""A call that leaves the precision, or the path, that it would first have had."""
+
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import wavepair
+from tests.support.amd import on_chip
+from tests.support.reference import attention, normal_inputs, relative_error
+from wavepair import paths
+from wavepair.core.call import Feature
+from wavepair.core.plan import BuildError, FunctionPlan
+from wavepair.dispatch import dispatcher
+from wavepair.paths import torch as torch_path
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+def test_on_an_mi300x_fp8_keeps_the_hip_kernel_and_says_so_once(monkeypatch, served_by, caplog):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    for length in (4, 5):
+        inputs = normal_inputs(length, length)
+        with served_by(hip=2):
+            out = wavepair.flash_attn_func(*inputs, precision="fp8")
+            assert torch.equal(out, wavepair.flash_attn_func(*inputs))
+    (line,) = caplog.messages
+    assert "FP8 would be no faster on gfx942" in line and "computing in torch.bfloat16" in line
+    monkeypatch.setenv("WAVEPAIR_PATH", "triton")
+    assert wavepair.explain(*inputs, precision="fp8").precision == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("fp8", "native", "forced", "precision"),
+    [
+        (99, 100, "", "fp8"),
+        (100, 100, "", "native"),
+        (200, 100, "hip", "fp8"),
+        (200, None, "", "fp8"),
+    ],
+)
+def test_fp8_runs_where_it_has_fewer_cycles_or_is_forced(
+    fp8, native, forced, precision, monkeypatch
+):
+    def plan(call):
+        return FunctionPlan(
+            call.precision.name, None, cycles=fp8 if call.precision.reduced else native
+        )
+
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", forced)
+    monkeypatch.setattr(paths.load("hip"), "plan", plan)
+    choice = wavepair.explain(*normal_inputs(4, 4), precision="fp8")
+    assert (choice.path, choice.precision, choice.kernel) == ("hip", precision, precision)
+    assert ("no faster" in str(choice)) == (precision == "native")
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """An AITER whose causal kernel does not build. Lists its attempts."""
+    attempts = []
+
+    def fail(operands):
+        attempts.append(operands)
+        raise BuildError("no hipcc")
+
+    def plan(call):
+        working = FunctionPlan("unmasked", partial(torch_path.run, call))
+        return replace(working, kernel="masked", run=fail) if call.causal else working
+
+    monkeypatch.setattr(paths.load("aiter"), "plan", plan)
+    monkeypatch.setattr(paths.load("aiter"), "features", frozenset({Feature.CAUSAL}))
+    monkeypatch.setattr(paths.load("triton"), "check_chip", lambda chip: "not here")
+    monkeypatch.setattr(dispatcher, "_unbuilt", {})
+    with on_chip("gfx942"):
+        yield attempts
+
+
+def test_a_kernel_that_does_not_build_falls_to_the_next_path(builds, served_by, caplog):
+    for length in (4, 4, 5):
+        inputs = normal_inputs(length, length, dim=64)
+        with served_by(torch=1, aiter=1):
+            out = wavepair.flash_attn_func(*inputs, causal=True, out=torch.empty_like(inputs[0]))
+            wavepair.flash_attn_func(*inputs)
+        assert relative_error(out, attention(*inputs, causal=True)[0]) < 4e-3
+    assert len(builds) == 1
+    assert caplog.text.count("not using aiter: masked did not build: no hipcc") == 1
+
+
+def test_a_forced_kernel_that_does_not_build_raises(builds, served_by, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
+    with served_by(), pytest.raises(wavepair.UnsupportedCallError, match="no hipcc"):
+        wavepair.flash_attn_func(*normal_inputs(4, 4, dim=64), causal=True)
