@@ -26,7 +26,7 @@ def attend(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, **arguments: Any
     if isinstance(route, Refusal):
         return route
     if route.plan is None:
-        return dispatcher.plan_of(route)
+        return dispatcher.refusal(route)
     if interface.needs_operator(request):
         return interface.through_operator(request)
     return execution.run(request, route)
@@ -36,7 +36,7 @@ def plan(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) 
     """The plan that `attend` would run, for its `kernel` and `workspace_bytes`."""
     request = Request(q, k, v, **arguments)
     route = plan_cache.recall(request, baseline) or _first(request, baseline)
-    return route if isinstance(route, Refusal) else dispatcher.plan_of(route)
+    return route if isinstance(route, Refusal) else route.plan or dispatcher.refusal(route)
 
 
 def _first(request: Request, baseline: Baseline) -> Route | Refusal:

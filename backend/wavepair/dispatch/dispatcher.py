@@ -56,10 +56,8 @@ def explanation(route: Route) -> Explanation:
     return Explanation(route.path, precision, dict(route.declined), kernel, route.notice)
 
 
-def plan_of(route: Route) -> Plan | Refusal:
-    """The route's plan, or why the framework should serve the call. Raises if nothing may."""
-    if route.plan is not None:
-        return route.plan
+def refusal(route: Route) -> Refusal:
+    """For a route with no plan: why the framework should serve the call. Raises if nothing may."""
     if route.path != FRAMEWORK:
         forced = settings.forced_path()
         setting = f"WAVEPAIR_PATH={forced}: " if forced else ""
@@ -73,7 +71,7 @@ def dispatch(route: Route, operands: Operands) -> Result | Refusal:
     if not route.ready:
         route = _first_use(route, operands.q.device)
     if (plan := route.plan) is None:
-        return plan_of(route)
+        return refusal(route)
     try:
         result = plan.run(operands)
     except BuildError as error:
