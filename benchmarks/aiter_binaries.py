@@ -37,6 +37,10 @@ def find(relative_path: str) -> Path | None:
     return path if path.exists() else None
 
 
+def attention_binaries(arch: str) -> list[Path]:
+    return sorted((_hsa_folder() / arch).glob("fmha_v[34]_fwd/**/*.co"))
+
+
 def v3_path(
     arch: str,
     dtype: str = "bf16",

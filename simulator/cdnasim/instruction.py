@@ -92,6 +92,16 @@ class Instruction:
         return bool(_TRANSCENDENTAL.match(self.opcode))
 
     @cached_property
+    def wait_states(self) -> int:
+        """What it adds to the distance between the instructions around it."""
+        return 1 + (int(self.operands[0].value) % 16 if self.opcode == "s_nop" else 0)
+
+    @cached_property
+    def branch_target(self) -> int:
+        dwords = (int(self.operands[0].value) + 0x8000) % 0x10000 - 0x8000
+        return self.address + self.size + 4 * dwords
+
+    @cached_property
     def loads_to_lds(self) -> bool:
         return "lds" in self.modifiers or self.opcode.startswith("global_load_lds")
 

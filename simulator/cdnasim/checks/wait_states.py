@@ -47,7 +47,7 @@ def _check(arch: str, strict: bool, history: tuple[Instruction, ...], second: In
                     raise MissingWaitState(
                         f"{cause} needs {needed} wait states after {first}, and has {distance}"
                     )
-        distance += 1 + (int(first.operands[0].value) % 16 if first.opcode == "s_nop" else 0)
+        distance += first.wait_states
 
 
 def _slack(first: Instruction, between: tuple[Instruction, ...], second: Instruction) -> int:

@@ -32,5 +32,4 @@ def next_pcs(cohort: Cohort, instruction: Instruction) -> NDArray | None:
         return cohort.read_scalar(instruction.operands[0], np.int64) - cohort.machine.image_address
     if instruction.opcode not in _TAKEN:
         return None
-    dwords = (int(instruction.operands[0].value) + 0x8000) % 0x10000 - 0x8000
-    return np.where(_TAKEN[instruction.opcode](cohort), cohort.pc + 4 * dwords, cohort.pc)
+    return np.where(_TAKEN[instruction.opcode](cohort), instruction.branch_target, cohort.pc)
