@@ -15,7 +15,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # for toolchain/ and example
 from cdnasim import timing
 from cdnasim.timing import timeline
 from modelled import estimate, ours, rows, tables
-from modelled.cases import CASES, Case
+from modelled.cases import CASES, GROUPS, Case
 from modelled.rows import Row
 
 RECORDED = Path(__file__).with_name("recorded_cycles.json")
@@ -53,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         results = [rows.measure(case, chip, cautious) for case in cases]
         groups = groupby(results, lambda row: row["group"])
         sections = {name: tables.of_cases(list(group)) for name, group in groups}
+        if "sweep" in sections:
+            sections["sweep by family"] = tables.of_families(results)
 
     if options.record:
         _record(options.arch, results, sections)
@@ -69,12 +71,11 @@ def _parser() -> argparse.ArgumentParser:
         name, value = text.split("=")
         return name, float(value)
 
-    groups = list(dict.fromkeys(case.group for cases in CASES.values() for case in cases))
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--arch", choices=CASES, required=True)
     add("--json", action="store_true", help="print a list of rows")
-    add("--group", nargs="+", choices=groups, help=f"default: {' '.join(_DEFAULT_GROUPS)}")
+    add("--group", nargs="+", choices=GROUPS, help=f"default: {' '.join(_DEFAULT_GROUPS)}")
     add("--case", nargs="+", metavar="PATTERN", help="cases by name, such as '*-rtz'")
     add("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="parameters")
     add("--record", action="store_true", help=f"update {MANUAL.name} and {RECORDED.name}")
@@ -111,7 +112,8 @@ def _look_into(case: Case, chip: timing.Parameters, options: argparse.Namespace)
 
 def _record(arch: str, results: Sequence[Row], sections: dict[str, str]) -> None:
     for name, table in sections.items():
-        tables.replace_in(MANUAL, f"{arch} {name}", table)
+        if name != "sweep":  # the manual has only its summary
+            tables.replace_in(MANUAL, f"{arch} {name}", table)
     if "loops" in sections:
         loops = [row for row in results if row["group"] == "loops" and "cycles" in row]
         recorded = json.loads(RECORDED.read_text())

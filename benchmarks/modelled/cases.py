@@ -9,6 +9,9 @@ from modelled import aiter_v3, aiter_v4, ours
 from modelled.problem import Contender, Problem
 
 ROUNDINGS = ("rtne", "rtna", "rtz")
+_SWEPT_TOKENS = range(1024, 16384 + 1, 256)
+# AITER's rounding in SGLang diffusion, and in vLLM. On gfx950 it has only `rtne`.
+_DIFFUSION, _LLM = "rtz", "rtna"
 
 
 class Case(NamedTuple):
@@ -18,6 +21,7 @@ class Case(NamedTuple):
     rival: Contender | None = aiter_v3
     rival_problem: Problem | None = None  # if it is not the same
     sensitivity: bool = False  # whether --sensitivity covers it unasked
+    family: str = ""  # a sweep is summed up by family
 
     @property
     def times_loop(self) -> bool:
@@ -28,52 +32,59 @@ def _dense(arch: str, batch: int, heads: int, len_q: int, len_k: int, **options:
     return Problem(arch, ((len_q, len_k),) * batch, heads, heads, **options)
 
 
-def _prefill(*lengths: tuple[int, int], **options: Any) -> Problem:
-    """A layer of an 8B language model on gfx942, in AITER's default rounding."""
-    return Problem("gfx942", lengths, 32, 8, causal=True, rounding="rtna", **options)
+def _prefill(arch: str, *lengths: tuple[int, int], **options: Any) -> Problem:
+    """A layer of an 8B language model."""
+    return Problem(arch, lengths, 32, 8, causal=True, **options)
+
+
+def _against(rounding: str, name: str, group: str, problem: Problem, **options: Any) -> Case:
+    """Our `rtne`, which is what the plugins run, against AITER in a framework's own rounding."""
+    theirs = replace(problem, rounding=rounding) if problem.arch == "gfx942" else problem
+    return Case(name, group, problem, aiter_v3, theirs, **options)
 
 
 def _gfx942_loops() -> list[Case]:
-    rows = []
-    for rounding in ROUNDINGS:
-        problem = _dense("gfx942", 1, 32, 16384, 16384, rounding=rounding)
-        rows.append(Case(f"bf16-{rounding}", "loops", problem, sensitivity=True))
-    causal = _prefill((8192, 8192))
+    full = {x: _dense("gfx942", 1, 32, 16384, 16384, rounding=x) for x in ROUNDINGS}
+    causal = _prefill("gfx942", (8192, 8192), rounding=_LLM)
     return [
-        *rows,
+        *(Case(f"bf16-{x}", "loops", full[x], sensitivity=True) for x in ROUNDINGS),
         Case("bf16-causal", "loops", causal),
         Case("bf16-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
 
 
+def _non_causal(arch: str) -> dict[str, Problem]:
+    """The last four are Wan2.1 1.3B and 14B, FLUX, and Wan2.1 1.3B's cross-attention."""
+    square = (2, 24, 8192), (1, 32, 16384), (1, 16, 131072), (1, 12, 32760), (1, 40, 75600)
+    shapes = (*square, (1, 24, 4608), (1, 12, 32760, 512))
+    return {"x".join(map(str, x)): _dense(arch, *x[:3], x[-1]) for x in shapes}
+
+
 def _gfx942_calls() -> list[Case]:
-    square = ((2, 24, 8192), (1, 32, 16384), (1, 16, 131072), (1, 12, 32760), (1, 40, 75600))
-    shapes = [(*x, x[-1]) for x in (*square, (1, 24, 4608))] + [(1, 12, 32760, 512)]
-    rows = []
-    for batch, heads, len_q, len_k in shapes:
-        shape = f"{batch}x{heads}x{len_q}" + (f"x{len_k}" if len_k != len_q else "")
-        for rounding in ROUNDINGS:
-            problem = _dense("gfx942", batch, heads, len_q, len_k, rounding=rounding)
-            shortest = rounding == "rtz" and len_k == 512
-            rows.append(Case(f"{shape}-{rounding}", "calls", problem, sensitivity=shortest))
-    return rows
+    return [
+        _against(
+            x, f"{shape}-{x}", "calls", problem, sensitivity=f"{shape}-{x}".endswith("512-rtz")
+        )
+        for shape, problem in _non_causal("gfx942").items()
+        for x in ROUNDINGS
+    ]
 
 
-def _gfx942_serving() -> list[Case]:
-    dense = _prefill((8192, 8192))
-    rows = [Case("causal-8k", "serving", dense)]
+def _serving(arch: str, prefix: str = "") -> list[Case]:
+    dense = _prefill(arch, (8192, 8192))
+    rows = [_against(_LLM, f"{prefix}causal-8k", "serving", dense)]
     for name, page_size in (("varlen", 0), ("paged16", 16), ("paged1", 1)):
         problem = replace(dense, varlen=True, page_size=page_size)
-        rows.append(Case(f"{name}-8k", "serving", problem, ours, dense))
+        rows.append(Case(f"{prefix}{name}-8k", "serving", problem, ours, dense))
     return rows
 
 
-def _gfx942_sweep() -> list[Case]:
-    """Where the routing table needs to know who wins."""
+def _short_prefills(arch: str, **options: Any) -> dict[str, Problem]:
+    """By family and shape."""
     problems = {}
     for batch in (1, 4, 16):
         for tokens in (128, 256, 512, 1024, 2048, 4096):
-            problems[f"causal-{batch}x{tokens}"] = _prefill(*[(tokens, tokens)] * batch)
+            problems[f"causal-{batch}x{tokens}"] = _prefill(arch, *[(tokens, tokens)] * batch)
     ragged = {
         "64x128": (128,) * 64,
         "32x256": (256,) * 32,
@@ -85,15 +96,46 @@ def _gfx942_sweep() -> list[Case]:
         "one-long": (6000, *(100,) * 15),
     }
     for name, lengths in ragged.items():
-        problems[f"varlen-{name}"] = _prefill(*((n, n) for n in lengths), varlen=True)
+        problems[f"varlen-{name}"] = _prefill(arch, *((n, n) for n in lengths), varlen=True)
     for batch, len_k in ((1, 8192), (1, 32768), (8, 8192)):
         for len_q in (16, 128, 256, 512, 2048):
-            prefixed = _prefill(*[(len_q, len_k)] * batch, varlen=True)
+            prefixed = _prefill(arch, *[(len_q, len_k)] * batch, varlen=True)
             problems[f"prefix-{batch}x{len_q}x{len_k}"] = prefixed
+    return {name: replace(problem, **options) for name, problem in problems.items()}
+
+
+def _sweep(arch: str, prefix: str = "") -> list[Case]:
+    """In 16 bits, where routing needs to know who wins."""
+
+    def case(rounding: str, family: str, name: str, problem: Problem) -> Case:
+        label = f"{family}, {rounding}" if arch == "gfx942" else f"{family}, bf16"
+        return _against(rounding, prefix + name, "sweep", problem, family=label)
+
+    rows = [case(_LLM, x.split("-")[0], x, each) for x, each in _short_prefills(arch).items()]
     for batch, tokens in ((1, 1024), (1, 2048), (1, 3072), (2, 768)):
-        dense = _dense("gfx942", batch, 32, tokens, tokens, rounding="rtna")
-        problems[f"non-causal-{batch}x{tokens}"] = dense
-    return [Case(name, "sweep", problem) for name, problem in problems.items()]
+        problem = _dense(arch, batch, 32, tokens, tokens)
+        rows.append(case(_LLM, "non-causal", f"non-causal-{batch}x{tokens}", problem))
+    for rounding in (_DIFFUSION, _LLM) if arch == "gfx942" else ("rtne",):
+        for tokens in _SWEPT_TOKENS:
+            problem = _dense(arch, 1, 24, tokens, tokens)
+            rows.append(case(rounding, "24 heads", f"24x{tokens}-{rounding}", problem))
+    return rows
+
+
+def _gfx950_bf16() -> list[Case]:
+    """AITER has no fp16 or paged binary, so those loops meet its dense bf16 ones."""
+    full, causal = _dense("gfx950", 1, 32, 16384, 16384), _prefill("gfx950", (8192, 8192))
+    paged = replace(causal, varlen=True, page_size=16)
+    return [
+        Case("bf16", "loops", full, sensitivity=True),
+        Case("bf16-causal", "loops", causal, sensitivity=True),
+        Case("fp16", "loops", replace(full, dtype=torch.float16), aiter_v3, full),
+        Case("bf16-paged", "loops", paged, aiter_v3, causal),
+        Case("bf16-causal-real", "activations", replace(causal, real_inputs=True)),
+        *(Case(f"bf16-{shape}", "calls", each) for shape, each in _non_causal("gfx950").items()),
+        *_serving("gfx950", "bf16-"),
+        *_sweep("gfx950", "bf16-"),
+    ]
 
 
 def _fp8(heads: int, tokens: int, **options: Any) -> Problem:
@@ -104,48 +146,47 @@ def _from_bf16(problem: Problem) -> Problem:
     return replace(problem, dtype=torch.bfloat16, precision="fp8")
 
 
-def _gfx950_loops() -> list[Case]:
+def _gfx950_fp8_loops() -> list[Case]:
     causal, full = _fp8(32, 16384, causal=True), _fp8(32, 16384)
     latent = replace(causal, head_dims=(192, 128))
     return [
         Case("fp8-causal", "loops", causal, sensitivity=True),
         Case("fp8", "loops", full, aiter_v4, sensitivity=True),
-        Case("fp8-mla", "loops", latent, rival=None),
-        Case("fp8-from-bf16", "loops", _from_bf16(full), rival=None),
-        Case("fp8-mla-from-bf16", "loops", _from_bf16(latent), rival=None),
-        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), rival=None),
+        Case("fp8-mla", "loops", latent, None),
+        Case("fp8-from-bf16", "loops", _from_bf16(full), None),
+        Case("fp8-mla-from-bf16", "loops", _from_bf16(latent), None),
+        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), None),
         Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
 
 
-def _gfx950_calls() -> list[Case]:
+def _gfx950_fp8_calls() -> list[Case]:
     """Our side quantizes bf16 inputs in the "from-bf16" rows. AITER is always handed FP8."""
     rows = []
     for name, rival in (("causal", aiter_v3), ("full", aiter_v4)):
         for heads, tokens in ((128, 2048), (32, 16384), (32, 32768)):
             problem = _fp8(heads, tokens, causal=rival is aiter_v3)
             for label, mine in (("", problem), ("-from-bf16", _from_bf16(problem))):
-                case = f"{name}-{heads}x{tokens}{label}"
-                rows.append(Case(case, "calls", mine, rival, problem))
+                rows.append(Case(f"{name}-{heads}x{tokens}{label}", "calls", mine, rival, problem))
     return rows
 
 
-def _gfx950_sweep() -> list[Case]:
-    """Some of the same prefills, from FP8 inputs."""
+def _gfx950_fp8_sweep() -> list[Case]:
     names = (
         *("causal-1x256", "causal-1x1024", "causal-1x4096", "causal-4x1024", "causal-16x256"),
         *("varlen-64x128", "varlen-8x1024", "varlen-mixed-short", "varlen-mixed"),
         *("prefix-1x128x8192", "prefix-8x128x8192", "prefix-8x512x8192"),
     )
-    fp8: dict[str, Any] = {"arch": "gfx950", "dtype": torch.float8_e4m3fn, "rounding": "rtne"}
-    chosen = (case for case in _gfx942_sweep() if case.name in names)
-    return [case._replace(problem=replace(case.problem, **fp8)) for case in chosen]
+    problems = _short_prefills("gfx950", dtype=torch.float8_e4m3fn)
+    return [Case(x, "sweep", problems[x], family=f"{x.split('-')[0]}, FP8") for x in names]
 
 
-CASES = {
-    "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_gfx942_serving(), *_gfx942_sweep()],
-    "gfx950": [*_gfx950_loops(), *_gfx950_calls(), *_gfx950_sweep()],
+GROUPS = ("loops", "activations", "calls", "serving", "sweep")
+_UNSORTED = {
+    "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")],
+    "gfx950": [*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()],
 }
+CASES = {x: sorted(each, key=lambda c: GROUPS.index(c.group)) for x, each in _UNSORTED.items()}
 
 # Small enough to simulate in full: longer than any probe, with partial tiles and a split tail.
 _RAGGED = ((900, 900), (130, 1700), (400, 400))
@@ -156,7 +197,8 @@ FULL_RUNS = {
         "ragged": Problem("gfx942", _RAGGED, 2, 1, causal=True, varlen=True, compute_units=4),
     },
     "gfx950": {
-        "causal": _dense(
+        "bf16": _dense("gfx950", 1, 1, 1300, 2000, compute_units=2),
+        "fp8-causal": _dense(
             "gfx950", 1, 1, 3000, 3000, causal=True, dtype=torch.float8_e4m3fn, compute_units=2
         ),
     },

@@ -17,9 +17,14 @@ from cdnasim import timing
 from cdnasim.timing import Parameters
 from modelled.problem import EMPTY, WHOLE, Contender, Job, Problem, Step, inputs
 
-# Keys beyond those on a causal diagonal. The last two give the loop's cost.
-_PROBE_KEYS = (128, 512, 1024)
-_FP8_PROBE_KEYS = (128, 768, 1792)  # its iterations are longer, and unrolled further
+# Keys beyond those on a causal diagonal, by chip and by whether the inputs have 8 bits. The last
+# two give the loop's cost, so they lie a whole number of unrolled iterations apart.
+_PROBE_KEYS = {
+    ("gfx942", False): (128, 512, 1024),
+    ("gfx950", False): (128, 640, 1408),
+    ("gfx950", True): (128, 768, 1792),
+}
+_OVERLAP_PROBE_KEYS, _EXAMPLE_KEYS = 768, 1024
 _MOST_SAMPLED_WORKGROUPS = 16
 
 
@@ -69,9 +74,10 @@ def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
     return Loop(cycles, busy, fixed - _overlap(contender, problem, chip, crowd), fixed)
 
 
-def traffic(contender: Contender, problem: Problem, chip: Parameters) -> Traffic:
+@cache
+def traffic(contender: Contender, problem: Problem) -> Traffic:
     short, long = _curve(contender, problem)[-2:]
-    less, more = (timing.profile(timing.run(_trace(x), chip)) for x in (short, long))
+    less, more = (timing.profile(timing.run(_trace(x))) for x in (short, long))
     blocks = long.job.blocks - short.job.blocks
     return Traffic(*((getattr(more, x) - getattr(less, x)) / blocks for x in Traffic._fields))
 
@@ -155,7 +161,7 @@ def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Cr
     """What a persistent workgroup saves on each further tile, against starting afresh."""
     if not attention_step(contender, problem).queues:
         return 0
-    probe = _small(contender, replace(problem, real_inputs=False), _FP8_PROBE_KEYS[1], None)
+    probe = _small(contender, replace(problem, real_inputs=False), _OVERLAP_PROBE_KEYS, None)
     probes = (replace(probe, heads=n * probe.heads, kv_heads=n) for n in (1, 2, 4))
     one, two, four = (_cycles(next(_samples(contender, x, WHOLE)), chip, crowd) for x in probes)
     return one - (four - two) / 2
@@ -178,7 +184,7 @@ def _small(contender: Contender, problem: Problem, keys: int, queries: int | Non
 
 
 def _curve(contender: Contender, problem: Problem, queries: int | None = None) -> list[Sample]:
-    fewest, *more = _FP8_PROBE_KEYS if problem.fp8 else _PROBE_KEYS
+    fewest, *more = _PROBE_KEYS[problem.arch, problem.fp8]
     keys = (0 if problem.causal else fewest, *more)
     probes = (_small(contender, problem, n, queries) for n in keys)
     return [next(_samples(contender, probe, WHOLE)) for probe in probes]
@@ -186,7 +192,7 @@ def _curve(contender: Contender, problem: Problem, queries: int | None = None) -
 
 def _example(contender: Contender, problem: Problem, kind: str, queries: int) -> Sample:
     """A short job of another kind. Those arise with more CUs than tiles, or with several tiles."""
-    small = _small(contender, problem, _PROBE_KEYS[-1], queries)
+    small = _small(contender, problem, _EXAMPLE_KEYS, queries)
     rows = contender.tile(problem).queries
     probes = [
         replace(small, compute_units=problem.units),

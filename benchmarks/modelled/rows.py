@@ -21,10 +21,14 @@ def measure(case: Case, chip: Parameters, cautious: Parameters | None = None) ->
         row |= {f"cautious_{name}": value for name, value in again if name != "skipped"}
     if case.rival:
         row["rival"] = case.rival.name
-    if "skipped" not in row:
-        row["routed_to"] = ours.default_path(case.problem)
-        if case.group == "sweep" and not case.problem.fp8:
-            row["forecast"] = ours.forecast_ratio(case.problem)
+    if case.family:
+        row["family"] = case.family
+    if "skipped" not in row and case.rival is not ours and not case.times_loop:
+        # Routing is told the rounding in which AITER would have run.
+        routed = replace(case.problem, rounding=(case.rival_problem or case.problem).rounding)
+        row["routed_to"] = ours.default_path(routed)
+        if case.family and not routed.fp8:
+            row["forecast"] = ours.forecast_ratio(routed)
     return row
 
 
@@ -78,7 +82,7 @@ def _ratio(case: Case, chip: Parameters) -> float:
 
 def _loop(contender: Contender, problem: Problem, chip: Parameters) -> Row:
     loop = estimate.loop(contender, problem, chip)
-    traffic = estimate.traffic(contender, problem, chip)
+    traffic = estimate.traffic(contender, problem)
     return {
         "busy": loop.busy,
         "cycles": round(loop.cycles),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from modelled.rows import Row
@@ -14,6 +15,7 @@ _LOOP_COLUMNS = (
 _CALL_COLUMNS = (
     *("case", "cycles", "rival_cycles", "busy", "ratio", "forecast", "routed_to", "skipped"),
 )
+_FAMILY_FIGURES = ("least_ratio", "geometric_mean", "greatest_ratio", "least_as_routed")
 _NOTABLE_CHANGE = 0.01
 
 
@@ -33,6 +35,22 @@ def of_cases(rows: Sequence[Row]) -> str:
     shown = [row | _in_words(row) for row in rows]
     columns = _LOOP_COLUMNS if is_loop else _CALL_COLUMNS
     return markdown(shown, [name for name in columns if any(row.get(name) for row in shown)])
+
+
+def of_families(rows: Sequence[Row]) -> str:
+    """A sweep in brief. "least as routed" counts a call that routing leaves to AITER as 1."""
+    summaries = []
+    for family in dict.fromkeys(row["family"] for row in rows if "family" in row):
+        members = [row for row in rows if row.get("family") == family and row["ratio"]]
+        ours = [row for row in members if row["routed_to"] == "hip"]
+        summary = {"family": family, "calls": len(members), "routed_to_hip": len(ours)}
+        for table in ("", "cautious_"):
+            if ratios := [row[f"{table}ratio"] for row in members if f"{table}ratio" in row]:
+                routed = [row[f"{table}ratio"] for row in ours] + [1.0] * (len(ours) < len(members))
+                figures = min(ratios), geometric_mean(ratios), max(ratios), min(routed)
+                summary |= {table + x: y for x, y in zip(_FAMILY_FIGURES, figures, strict=True)}
+        summaries.append(summary | _in_words(summary))
+    return markdown(summaries, ("family", "calls", "routed_to_hip", *_FAMILY_FIGURES))
 
 
 def of_sensitivity(rows: Sequence[Row]) -> str:
@@ -55,7 +73,7 @@ def replace_in(page: Path, label: str, table: str) -> None:
 def _in_words(row: Row) -> Row:
     words = {
         name: f"{_cell(row[name])} ({_cell(row[f'cautious_{name}'])})"
-        for name in ("busy", "rival_busy", "ratio", "cycles", "rival_cycles")
+        for name in ("busy", "rival_busy", "ratio", "cycles", "rival_cycles", *_FAMILY_FIGURES)
         if row.get(f"cautious_{name}")
     }
     for side in ("", "rival_"):
