@@ -21,7 +21,7 @@ from wavepair.paths import hip
 from wavepair.paths.hip import manifest
 
 ROOT = Path(__file__).parents[2]
-SAMPLE = Path(__file__).with_name("tuning-v1.toml")
+SAMPLE = Path(__file__).parents[1] / "released/tuning-v1.toml"
 
 
 def doctor_on_a_copy(folder, image, checks, *arguments):

@@ -14,7 +14,7 @@ from wavepair.cli.machine import Machine
 from wavepair.core.devices import Chip
 from wavepair.dispatch import tuning_file
 
-SAMPLE = Path(__file__).with_name("tuning-v1.toml")
+SAMPLE = Path(__file__).parents[1] / "released/tuning-v1.toml"
 CHIP = Chip("gfx942", 304, simulated=True)
 
 

@@ -13,7 +13,7 @@ from tests.support.reference import normal_inputs
 from wavepair.dispatch import dispatcher, routing, tuning_file
 from wavepair.dispatch.tuning_file import Gpu, Route, TuningFileError
 
-SAMPLE = Path(__file__).with_name("tuning-v1.toml")
+SAMPLE = Path(__file__).parents[1] / "released/tuning-v1.toml"
 TEXT = SAMPLE.read_text()
 
 

@@ -45,19 +45,6 @@ def test_only_the_longest_causal_tiles_are_split(compute_units):
     assert relative_error(out, attention(q, k, v, causal=True)[0]) < 2.4e-3
 
 
-def test_parts_merge_whatever_their_logits():
-    q, k, v = normal_inputs(4, 2048, heads=3)
-    q[..., 0], k[..., 0] = 1, 0
-    k[0, :1000, 0, 0], k[0, 1500:, 1, 0], k[0, :1000, 2, 0] = -1e30, 1e30, -torch.inf
-    q[:, :, 1, 1:] = 0  # beside 1e30, fp32 would lose the rest of the score
-    launches, (out, lse) = planned(q, k, v, return_lse=True)
-    assert len(launches) == 2
-    run(launches)
-    exact, exact_lse = attention(q, k, v)
-    assert relative_error(out, exact) < 2.4e-3
-    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=0)
-
-
 @pytest.mark.parametrize(("growth_per_block", "rescales"), [(0, 1), (2, 3), (9, 8)])
 def test_outputs_are_rescaled_only_when_scores_outgrow_the_reference(
     compute_units, growth_per_block, rescales
@@ -89,18 +76,6 @@ def test_strided_views_are_read_in_place():
     for layout, views in (("bshd", fused.unbind(2)), ("bhsd", fused.transpose(1, 3).unbind(2))):
         (launch,), _ = planned(*views, layout=layout)
         assert [x.data_ptr() for x in launch.reads] == [x.data_ptr() for x in views]
-
-
-@pytest.mark.parametrize(("group", "units"), [(3, 1), (4, 16), (10, 3)])
-def test_grouped_heads_in_one_tile(compute_units, group, units):
-    compute_units(units)
-    q, k, v = normal_inputs(100, 1500 if units == 16 else 130, heads=2 * group, kv_heads=2)
-    launches, (out, lse) = planned(q, k, v, causal=True, return_lse=True)
-    assert len(launches) == (2 if units == 16 else 1)
-    run(launches)
-    exact, exact_lse = attention(q, k, v, causal=True)
-    assert relative_error(out, exact) < 2.4e-3
-    assert (lse - exact_lse).abs().max() < 1e-5
 
 
 def test_pages_beyond_the_short_products_are_copied_or_declined():

@@ -1,34 +1,32 @@
 import pytest
 import torch
 
-from tests.cases.conftest import Target
-from wavepair.paths.triton import kernels
+import wavepair
 
 
 @pytest.fixture
-def interpreted(monkeypatch, served_by):
+def on_triton(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_PATH", "triton")
+
+    def attend(*tensors, **options):
+        with served_by(triton=1):
+            return wavepair.flash_attn_func(*tensors, **options)
+
+    return attend
+
+
+@pytest.fixture
+def interpreted(monkeypatch, on_triton):
+    """`flash_attn_func`, in Triton's interpreter."""
     if torch.cuda.is_available():
         pytest.skip("one process cannot both interpret and compile Triton; the GPU runs this")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("WAVEPAIR_PATH", "triton")
-    return Target("triton", "cpu", served_by)
+    return on_triton
 
 
-@pytest.fixture(
-    params=[
-        "interpreted",
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("portable", "lean", "exact")),
-    ]
-)
-def target(request, monkeypatch, served_by):
-    """The portable kernel, interpreted and compiled; then the GPU's best, with either form of P."""
-    if request.param == "interpreted":
-        yield request.getfixturevalue("interpreted")
-        return
-    monkeypatch.setenv("WAVEPAIR_PATH", "triton")
-    monkeypatch.setenv("WAVEPAIR_FP8_P", "exact" if request.param == "exact" else "lean")
-    monkeypatch.setattr(kernels, "_hopper_failed", request.param == "portable")
-    kernels._plan.cache_clear()
-    yield Target("triton", "cuda", served_by)
-    assert kernels._hopper_failed == (request.param == "portable")
-    kernels._plan.cache_clear()
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Where `on_triton` can run."""
+    if request.param == "cpu":
+        request.getfixturevalue("interpreted")
+    return request.param

@@ -1,6 +1,6 @@
 """A pytest plugin that runs the Triton path's CPU tests on an AMD build, in the simulator.
 
-    python -m pytest -p tests.triton_path.simulated --arch gfx942 tests/cases tests/triton_path
+    python -m pytest -p tests.triton_path.simulated --arch gfx942 tests/conformance
 
 It is loaded before tests/conftest.py can choose the interpreter, so the kernels are compiled. Only
 the launch is replaced: all above it is what a public call runs on that GPU.
@@ -50,8 +50,11 @@ def pytest_runtest_call(item):
 
 
 def _would_be_interpreted(item):
-    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-    return target in (("triton", "cpu"), "interpreted") or "interpreted" in item.fixturenames
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if "row" in params:
+        variant, _, device = params["row"]
+        return (variant.path, device) == ("triton", "cpu")
+    return params.get("device") == "cpu" or "interpreted" in item.fixturenames
 
 
 def _simulate(arch, kernel, device, programs, *arguments):

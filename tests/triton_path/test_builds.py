@@ -12,18 +12,9 @@ SHARED_BYTES = {"gfx942": 65536, "gfx950": 163840, "sm_90": 232448}
 FP8_MATRIX = {"gfx942": "_fp8_fp8", "gfx950": "_f8f6f4", "sm_90": "QGMMA"}
 # Each further build costs seconds to compile. docs/reference/triton.md says how to run all.
 SIMULATED = [
-    "-k not packed and not (descale and fp16)",
-    "tests/triton_path/test_variants.py",
-    *(
-        f"tests/triton_path/test_fp8.py::test_{name}"
-        for name in (
-            "large_probabilities_do_not_clip",
-            "a_zero_scale",
-            "blocks_of_very_different_sizes",
-            "what_is_not_finite_never_becomes_finite",
-            "a_scale_never_mixes_sequences",
-        )
-    ),
+    "tests/conformance",
+    "-k tails and 385 and not e4m3 or unused_slots and 5-True and not fp16"
+    " or in_fp8 and (do_not_clip or zeros or different_sizes or not_finite or neighbours)",
 ]
 
 

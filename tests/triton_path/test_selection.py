@@ -71,7 +71,7 @@ def test_a_chip_without_fp8_computes_in_16_bits():
 def test_head_dims_that_are_no_power_of_two(interpreted, dim, dim_v):
     q, k, _ = normal_inputs(20, 140, dim=dim)
     v = normal_inputs(20, 140, dim=dim_v)[2]
-    assert relative_error(interpreted.attend(q, k, v), attention(q, k, v)[0]) < 3e-3
+    assert relative_error(interpreted(q, k, v), attention(q, k, v)[0]) < 3e-3
 
 
 @pytest.mark.parametrize("fault", ["import", "compile"])

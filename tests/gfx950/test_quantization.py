@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.fp8.inputs import TOTAL_ERROR
+from tests.gfx950.inputs import TOTAL_ERROR
 from tests.support.reference import attention, normal_inputs, relative_error
 
 

@@ -7,7 +7,7 @@ import torch
 
 import aiter_binaries
 import cdnasim
-from tests.fp8.inputs import fp8_inputs
+from tests.gfx950.inputs import fp8_inputs
 from tests.support import assembly
 from tests.support.reference import attention, relative_error
 

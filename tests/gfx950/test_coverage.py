@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.fp8.inputs import FP8, TOTAL_ERROR
+from tests.gfx950.inputs import FP8, TOTAL_ERROR
 from tests.support.launches import never_run
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import normal_inputs, relative_error
