@@ -10,6 +10,7 @@ from tests.conformance.target import Target
 from tests.conformance.variants import AMD, VARIANTS
 from tests.support import amd
 from wavepair.core import devices
+from wavepair.dispatch import dispatcher
 from wavepair.paths import aiter
 
 GPU = devices.chip_of(torch.device("cuda", 0)).arch if torch.cuda.is_available() else None
@@ -82,6 +83,9 @@ def compute_units(target):
     """Call it to plan for another number of CUs, which a real GPU runs just as well."""
     chip_of = devices.chip_of
     with pytest.MonkeyPatch.context() as patch:
-        yield lambda count: patch.setattr(
-            devices, "chip_of", lambda device: replace(chip_of(device), compute_units=count)
-        )
+
+        def choose(count):
+            patch.setattr(devices, "chip_of", lambda x: replace(chip_of(x), compute_units=count))
+            dispatcher.forget()
+
+        yield choose

@@ -145,3 +145,9 @@ class Target:
 
 def same_bits(first, second):
     return all(a is b or torch.equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def rows(out, head=0):
+    """The one value of each row; all its channels must agree."""
+    assert (out == out[..., :1]).all()
+    return out[0, :, head, 0].tolist()

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.conformance.target import same_bits
-from tests.conformance.variants import KV_SPLITS, LSE, PAGED
+from tests.conformance.variants import EIGHT_BIT, KV_SPLITS, LSE, PAGED
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import attention
 
@@ -37,7 +37,7 @@ def split(target, compute_units, monkeypatch):
         pytest.param(1, 2, 400, 450, True, id="one CU, tiles of several lengths", marks=core),
         pytest.param(1, 17, 2, 9, False, id="one CU, more jobs than a workgroup plans"),
         pytest.param(2, 3, 3, 130, False, id="an idle CU in the last round"),
-        pytest.param(20, 43, 2, 9, False, id="three rounds on one XCD", marks=pytest.mark.slow),
+        pytest.param(5, 13, 2, 9, False, id="three rounds", marks=pytest.mark.slow),
         pytest.param(228, 11, 2, 9, True, id="six XCDs"),
     ],
 )
@@ -59,15 +59,16 @@ def test_grouped_heads_share_a_tile(target, compute_units, group, len_q):
 
 @needs(KV_SPLITS)
 @pytest.mark.parametrize(
-    ("units", "heads", "kv_heads", "len_q", "len_k", "causal"),
+    ("units", "heads", "kv_heads", "len_q", "blocks", "causal"),
     [
-        pytest.param(3, 4, 4, 9, 2100, False, id="the last round", marks=pytest.mark.slow),
-        pytest.param(64, 4, 1, 100, 2100, True, id="every tile", marks=core),
+        pytest.param(3, 4, 4, 9, 28, False, id="the last round", marks=pytest.mark.slow),
+        pytest.param(64, 4, 1, 100, 20, True, id="every tile", marks=core),
     ],
 )
-def test_kv_splits(target, split, units, heads, kv_heads, len_q, len_k, causal):
+def test_kv_splits(target, split, units, heads, kv_heads, len_q, blocks, causal):
     """In the last round, a persistent workgroup goes on from a whole tile to a split."""
     split(units)
+    len_k = blocks * (128 if target.variant.has(EIGHT_BIT) else 64) - 20
     inputs = target.inputs(len_q, len_k, heads=heads, kv_heads=kv_heads)
     result = target.attend(*inputs, causal=causal, return_lse=True)
     target.check(result, attention(*inputs, causal=causal))

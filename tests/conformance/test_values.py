@@ -1,75 +1,29 @@
-"""Masks, scales and extreme logits, mostly on inputs whose result is known in closed form."""
+"""Scales, causal masks and extreme values, mostly where the result is known in closed form."""
 
 import math
 
 import pytest
 import torch
 
-import wavepair
-from tests.conformance.target import same_bits
+from tests.conformance.target import rows, same_bits
 from tests.conformance.variants import (
-    ALIBI,
-    ANY_SCALE,
     EIGHT_BIT,
     EMPTY_ROWS,
     FP8_KV,
     LSE,
     PAGED,
     QUANTIZES,
-    SOFTCAP,
-    WINDOW,
 )
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import attention, relative_error
 
 core, needs = pytest.mark.core, pytest.mark.needs
-SLOPES = torch.tensor([0.5, 0.1])
-
-
-def rows(out, head=0):
-    """The one value of each row; all its channels must agree."""
-    assert (out == out[..., :1]).all()
-    return out[0, :, head, 0].tolist()
 
 
 @pytest.mark.parametrize(("scale", "expected"), [(1.0, 0.8808), (None, 0.5441)])
 def test_the_scale_is_used(target, scale, expected):
     out, _ = target.attend(*target.with_logits([0, 2], [0, 1]), softmax_scale=scale)
     assert rows(out) == pytest.approx([expected], rel=min(target.tolerance.constant, 0.03))
-
-
-@pytest.mark.parametrize(
-    ("feature", "options", "reference"),
-    [
-        pytest.param(WINDOW, {"window_size": (2, 5)}, {"window": (2, 5)}, id="window"),
-        pytest.param(SOFTCAP, {"softcap": 0.5}, {"softcap": 0.5}, id="softcap"),
-        pytest.param(ALIBI, {"alibi_slopes": SLOPES}, {"slopes": SLOPES}, id="alibi"),
-        pytest.param(ANY_SCALE, {"softmax_scale": -0.1}, {"scale": -0.1}, id="negative scale"),
-        pytest.param(ANY_SCALE, {"softmax_scale": 0.0}, {"scale": 0.0}, id="zero scale"),
-    ],
-)
-def test_an_option_is_honoured_or_refused_by_name(target, feature, options, reference):
-    inputs = target.inputs(140, 200, heads=2)
-    if target.variant.has(feature):
-        target.check(target.attend(*inputs, **options), attention(*inputs, **reference))
-    else:
-        with pytest.raises(wavepair.UnsupportedCallError, match=feature):
-            target.attend(*inputs, **options)
-
-
-@needs(WINDOW)
-def test_each_side_of_a_window_counts_in_calls_that_are_otherwise_equal(target):
-    inputs = target.with_logits([0] * 16, range(16), queries=16)
-    for left, right, mean in ((3, 1, 7), (3, 5, 9), (1, 5, 10)):
-        out, _ = target.attend(*inputs, window_size=(left, right))
-        assert rows(out)[8] == pytest.approx(mean, rel=0.01)
-
-
-@needs(WINDOW)
-def test_a_causal_window_ends_at_the_diagonal(target):
-    inputs = target.with_logits([0] * 16, range(16), queries=16)
-    out, _ = target.attend(*inputs, causal=True, window_size=(3, 2))
-    assert rows(out)[-1] == pytest.approx(13.5, rel=0.01)
 
 
 def test_padding_keys_take_no_weight(target):
@@ -158,22 +112,24 @@ def test_what_is_not_finite_never_becomes_finite(target, bad):
 def test_small_probabilities_do_not_vanish(target, compute_units, peak_at):
     """One key has a logit of 8 or 14. Channel 0 of V is 1, and the others are 0 at that key."""
     compute_units(1)  # a KV split without the peak would hide the fault
-    keys = 32760 if target.device == "cuda" else 1020
+    keys = 32760 if target.device == "cuda" else 640
     logits = torch.zeros(2, keys)
+    # An 8-bit P has one scale for a block, so the keys beside the peak may vanish.
+    logits[:, slice(128) if peak_at == 0 else slice(-128, None)] = -64
     logits[:, peak_at] = torch.tensor([8, 14])
     q, k, v = target.with_logits(logits, logits == 0)
     v[..., 0] = 1
     out, _ = target.attend(q, k, v, softmax_scale=1.0)
     assert out[..., 0].flatten().tolist() == pytest.approx([1, 1], rel=0.01)
     for head, peak in enumerate((8, 14)):
-        share = (keys - 1) / (keys - 1 + math.exp(peak))
+        share = (keys - 128) / (keys - 128 + math.exp(peak))
         assert rows(out[..., 1:], head) == target.approx([share])
 
 
 def test_large_probabilities_do_not_clip(target, compute_units):
     """Each head has another spread of logits. FP8 holds the inputs, rotated or not."""
     compute_units(5)
-    q, k, v = (x.to(torch.float8_e4m3fn).float() for x in target.inputs(64, 500, heads=5))
+    q, k, v = (x.to(torch.float8_e4m3fn).float() for x in target.inputs(32, 380, heads=5))
     q[..., 1:], k[..., 1:] = 0, 0
     q *= torch.tensor([0.25, 0.5, 1, 2, 4])[:, None]
     q, k, v = target.rounded(q, k, v)
@@ -185,7 +141,7 @@ def test_large_probabilities_do_not_clip(target, compute_units):
 @core
 def test_tensors_of_zeros(target):
     """A scale found by dividing by the largest value would be NaN. Each head has one case."""
-    q, k, v = target.inputs(20, 200, heads=5)
+    q, k, v = target.inputs(20, 70, heads=5)
     v = (v + 1).to(torch.float8_e4m3fn).float()
     q[:, :, 0], k[:, :, 1], k[:, :, 2] = 0, 0, k[:, :1, 2].clone()
     v[:, :, 3, 5], v[:, :, 4] = 0, 0

@@ -15,6 +15,7 @@ WITH_FP8 = ("cpu", *AMD, "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 # must refuse it by name, so the table cannot fall behind the code.
 PAGED, LSE, WINDOW, SOFTCAP = "block_table", "return_lse", "window_size", "softcap"
 ALIBI, ANY_SCALE = "alibi_slopes", "softmax_scale"
+SINKS, KEY_MASK, SEQUSED_K = "sinks", "key_mask", "seqused_k"
 # What AITER does not promise.
 EMPTY_ROWS = "a dense causal call may have more queries than keys"
 GUARDED = "corrupt lengths cause no access outside the tensors"
@@ -24,7 +25,7 @@ KV_SPLITS, EIGHT_BIT, QUANTIZES, FP8_Q, FP8_KV = "splits", "8-bit", "quantizes",
 HIP = {PAGED, LSE, EMPTY_ROWS, GUARDED}
 TRITON = HIP | {WINDOW, SOFTCAP}
 UNPAGED = TRITON - {PAGED}
-TORCH = TRITON | {ALIBI, ANY_SCALE}
+TORCH = TRITON | {ALIBI, ANY_SCALE, SINKS, KEY_MASK, SEQUSED_K}
 AITER = {PAGED, LSE, WINDOW, SOFTCAP, ALIBI}
 
 

@@ -20,9 +20,10 @@ from wavepair.paths.hip import simulated
 CONSTANT_LOGIT_ERROR = 0.08  # their rounding does not average out
 
 
-def test_keys_far_below_the_peak_keep_their_weight(attend, every_p):
-    q, k, v = with_logits([14] + [0] * 1023, [0] + [1] * 1023)
-    expected = 1023 / (1023 + math.exp(14))
+def test_keys_far_below_the_peak_keep_their_weight(attend, every_p, compute_units):
+    compute_units(16)
+    q, k, v = with_logits([14] + [0] * 4095, [0] + [1] * 4095)
+    expected = 4095 / (4095 + math.exp(14))
     out = attend(q, k, v, softmax_scale=1.0)
     assert value_of(out) == pytest.approx(expected, rel=CONSTANT_LOGIT_ERROR)
 

@@ -5,7 +5,10 @@ import math
 import torch
 
 
-def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None):
+def attention(
+    q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, sinks=None,
+    key_mask=None,
+):  # fmt: skip
     """[B, S, H, D] in; the output and the LSE out."""
     q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -23,9 +26,13 @@ def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, s
         scores.masked_fill_(key < row - window[0], -math.inf)
     if window[1] >= 0:
         scores.masked_fill_(key > row + window[1], -math.inf)
+    if key_mask is not None:
+        scores.masked_fill_(~key_mask[:, None, None], -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
     lse = scores.logsumexp(-1)
     weights = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
-    return (weights @ v).transpose(1, 2), lse
+    return (weights[..., :len_k] @ v).transpose(1, 2), lse
 
 
 def relative_error(result, exact):
