@@ -165,6 +165,24 @@ for name, values in {SETTINGS}.items():
     assert (finished.stdout, finished.returncode) == ("torch hip\n", 0), finished.stderr
 
 
+@pytest.mark.parametrize(
+    "other_kind",
+    [
+        *("", "causal = true", "grouped = true", 'packing = "varlen"'),
+        *('dtype = "float16"', 'precision = "fp8"', 'rounding = "rtz"'),
+    ],
+)
+def test_a_route_steers_only_calls_of_its_own_kind(monkeypatch, tmp_path, other_kind):
+    sizes = "batch = 1\nheads = 2\nlen_q = 20\nlen_k = 20\nhead_dim = 128\nhead_dim_v = 128"
+    (tmp_path / "tuning.toml").write_text(
+        'format = 1\n[gpu]\narch = "gfx942"\ncompute_units = 304\n'
+        f'[[route]]\n{sizes}\norder = ["torch", "hip"]\n{other_kind}'
+    )
+    monkeypatch.setenv("WAVEPAIR_TUNING", str(tmp_path / "tuning.toml"))
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    assert wavepair.explain(Q, K, V).path == ("hip" if other_kind else "torch")
+
+
 @pytest.mark.slow
 def test_the_command_line(tmp_path):
     command = partial(run, "-m", "wavepair", WAVEPAIR_SIMULATE="gfx942")
