@@ -36,12 +36,12 @@ class PagePool {
         page_stride_(tensor.batch_stride),
         row_stride_(tensor.row_stride) {}
 
-  // The byte offset of the key's page number in its sequence's page table.
-  DEVICE u32 table_offset(u32 key) const { return 4 * page_size_.divide(key); }
+  // The key's place in its sequence's page table.
+  DEVICE u32 entry(u32 key) const { return page_size_.divide(key); }
 
   // (key % page_size) * row_stride
-  DEVICE u32 byte_in_page(u32 key) const {
-    return mul_u24(key + mul_u24(page_size_.divide(key), -page_size_.value), row_stride_);
+  DEVICE u32 byte_in_page(u32 key, u32 entry) const {
+    return mul_u24(key + mul_u24(entry, -page_size_.value), row_stride_);
   }
 
   // The table is not trusted: its entries are clamped to the pool.
@@ -50,7 +50,7 @@ class PagePool {
   }
 
   DEVICE u64 row_or_zeros(const PagedSequence& sequence, u32 page, u32 key) const {
-    const u64 in_pool = row(sequence, page, byte_in_page(key));
+    const u64 in_pool = row(sequence, page, byte_in_page(key, entry(key)));
     return int(key) < sequence.keys ? in_pool : u64(&kZeroRow);
   }
 

@@ -88,7 +88,7 @@ class PagedKv {
   }
 
  private:
-  DEVICE void look_up_page() { page_ = sequence_.page_table().load4(pool_.table_offset(key_)); }
+  DEVICE void look_up_page() { page_ = sequence_.page_table().load4(4 * pool_.entry(key_)); }
 
   template <int kIndex>
   DEVICE u32x4 load(u64 row) const {

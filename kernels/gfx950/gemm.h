@@ -2,6 +2,7 @@
 // reads fragments from LDS a little ahead of the MFMAs that the config's QK and PV issue for them.
 #pragma once
 
+#include "gfx950/issue_table.h"
 #include "gfx950/lds_ring.h"
 
 namespace wavepair {
@@ -29,14 +30,22 @@ class MatrixPhase {
   }
 
   // For a job's first block. For the others, `gemm_pv` does this.
-  DEVICE void read_first_keys(u32 iteration) {
-    locate(keys(), iteration, key_bytes_, keys_at_);
+  DEVICE void read_first_keys() {
+    last_v_ = last_p_ = undefined<typename PV::Fragment>();
+    run(kLocateK);
     UNROLL for (int i = 0; i < QK::kReadAhead; ++i) read_keys(i);
   }
 
-  DEVICE void locate_values(u32 iteration) {
-    locate(values(), iteration, value_bytes_, values_at_);
+  // Runs those of `tasks` that are the matrix phase's.
+  DEVICE void run(u32 tasks) {
+    if (tasks & kNextReadStage) {
+      key_stage_ = pin_sgpr(keys().next(key_stage_));
+      if (!kRingsAlike) value_stage_ = pin_sgpr(values().next(value_stage_));
+    }
+    if (tasks & kLocateK) locate(key_stage_, key_bytes_, keys_at_);
+    if (tasks & kLocateV) locate(kRingsAlike ? key_stage_ : value_stage_, value_bytes_, values_at_);
   }
+
   DEVICE void read_first_values() {
     UNROLL for (int i = 0; i < PV::kReadEarly; ++i) read_values(i);
   }
@@ -49,41 +58,50 @@ class MatrixPhase {
       sched_barrier();
       s[tile] = QK::mfma(k_[i], scales, q, step, step == 0 ? f32x16{} : s[tile]);
       sched_barrier();
+      i > 0 ? keep_alive(k_[i - 1]) : keep_pv_inputs_alive();
       if (i + QK::kReadAhead < kQkMfmas) read_keys(i + QK::kReadAhead);
       under(i);
     }
   }
 
-  // It ends by reading the first keys of `iteration`, which `under` must have advanced by then.
-  DEVICE void gemm_pv(const u32& iteration, const Scales& scales,
-                      const typename PV::Probabilities& p, typename PV::RowSum& row_sum,
-                      typename Layout::Outputs& o, auto under) {
-    UNROLL for (int i = PV::kReadEarly; i < PV::kReadAhead; ++i) read_values(i);
-    sched_barrier();
-    pv_.add_row_sums(p, row_sum);
+  // It also reads the next block's first keys, but none under its last MFMA, which must hide the
+  // loop's branch.
+  DEVICE void gemm_pv(const Scales& scales, const typename PV::Probabilities& p,
+                      typename PV::RowSum& row_sum, typename Layout::Outputs& o, auto under) {
+    static_assert(PV::kReadEarly + PV::kSteps >= PV::kReadAhead, "a row sum hides one read");
+    UNROLL for (int step = 0; step < PV::kSteps; ++step) {
+      pin_vgpr(row_sum = pv_.add_row_sum(p, step, row_sum));
+      sched_barrier();
+      if (PV::kReadEarly + step < PV::kReadAhead) read_values(PV::kReadEarly + step);
+      sched_barrier();
+    }
     UNROLL for (int i = 0; i < kPvMfmas; ++i) {
       const int tile = i % Layout::kChannelTiles, step = i / Layout::kChannelTiles;
       sched_barrier();
       o[tile] = PV::mfma(v_[i], scales, p, step, o[tile]);
       sched_barrier();
-      const int value = i + PV::kReadAhead, key = i + QK::kReadAhead - kPvMfmas;
+      if (i > 0) keep_pv_inputs_alive();
+      last_v_ = v_[i], last_p_ = p.steps[step];
+      const int value = i + PV::kReadAhead, key = i + 1 + QK::kReadAhead - kPvMfmas;
       if (value < kPvMfmas) read_values(value);
-      if (key == -1) locate(keys(), iteration, key_bytes_, keys_at_);
-      if (key >= 0) read_keys(key);
+      if (key >= 0 && key < QK::kReadAhead) read_keys(key);
       under(i);
     }
   }
 
  private:
+  static constexpr bool kRingsAlike = QK::kRowBytes == PV::kRowBytes;
+
   DEVICE static Ring keys() { return Rings<Config>::keys(); }
   DEVICE static Ring values() { return Rings<Config>::values(); }
 
   // Pinned, or this arithmetic would drift to where no MFMA hides it.
-  DEVICE static void locate(const Ring& ring, u32 iteration, const LaneAddresses& in_stage_0,
-                            LaneAddresses& at) {
-    const u32 stage = ring.stage(pin_sgpr(iteration));
+  DEVICE static void locate(u32 stage, const LaneAddresses& in_stage_0, LaneAddresses& at) {
     UNROLL for (int i = 0; i < 2; ++i) at[i] = in_stage_0[i] + stage, pin_vgpr(at[i]);
   }
+
+  // An MFMA's inputs keep their registers until the next MFMA has issued; see `hold_inputs`.
+  DEVICE void keep_pv_inputs_alive() const { keep_alive(last_v_), keep_alive(last_p_); }
 
   DEVICE void read_keys(int i) {
     k_[i] = QK::read(keys(), keys_at_, i / QK::kSteps, i % QK::kSteps);
@@ -99,6 +117,11 @@ class MatrixPhase {
   LaneAddresses values_at_;
   typename QK::Fragment k_[kQkMfmas];  // only those that are read ahead are alive at a time
   typename PV::Fragment v_[kPvMfmas];
+  typename PV::Fragment last_v_, last_p_;
+
+  // Last, or the compiler joins them with the arrays above into a vector, which is not scalar.
+  u32 key_stage_ = 0;
+  u32 value_stage_ = 0;
 };
 
 }  // namespace wavepair

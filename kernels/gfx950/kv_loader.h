@@ -39,7 +39,9 @@ class ContiguousKv {
     }
   }
 
+  DEVICE void find_entries(const Cursor&) {}
   DEVICE void look_up_pages(const Cursor&) {}
+  DEVICE void find_rows() {}
   DEVICE void receive_pages() {}
 
   DEVICE void locate(const Cursor& cursor) {
@@ -93,13 +95,15 @@ class PagedKv {
     pin_vgpr(origin_);
   }
 
-  // An iteration before `locate`, so that no load waits for two trips to memory.
-  DEVICE void look_up_pages(const Cursor& cursor) {
-    const u32 key = min(cursor.key + own_key_, cursor.last_key);
-    page_ = cursor.sequence.page_table().async_load4(pool_.table_offset(key));
-    byte_in_page_ = pool_.byte_in_page(key);
-    pin_vgpr(byte_in_page_);
+  // These three come an iteration before `locate`, so that no load waits for two trips to memory.
+  DEVICE void find_entries(const Cursor& cursor) {
+    key_ = min(cursor.key + own_key_, cursor.last_key);
+    pin_vgpr(entry_ = pool_.entry(key_));
   }
+  DEVICE void look_up_pages(const Cursor& cursor) {
+    page_ = cursor.sequence.page_table().async_load4(4 * entry_);
+  }
+  DEVICE void find_rows() { pin_vgpr(byte_in_page_ = pool_.byte_in_page(key_, entry_)); }
 
   // After the wait that covers the look-up.
   DEVICE void receive_pages() { pin_vgpr(page_); }
@@ -125,6 +129,8 @@ class PagedKv {
   PagePool pool_;
   u32 own_key_;
   u64 origin_;
+  u32 key_;
+  u32 entry_;
   u32 page_;
   u32 byte_in_page_;
   u64 addresses_[kSubtileRows];

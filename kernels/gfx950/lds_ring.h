@@ -28,8 +28,11 @@ struct Ring {
 
   DEVICE constexpr u32 stage_bytes() const { return block_keys * row_bytes; }
 
-  // `iteration` counts through all of the workgroup's jobs.
-  DEVICE constexpr u32 stage(u32 iteration) const { return iteration % stages * stage_bytes(); }
+  // A stage is known by its offset in bytes.
+  DEVICE constexpr u32 next(u32 stage) const {
+    const u32 bytes = stages * stage_bytes(), after = stage + stage_bytes();
+    return (bytes & (bytes - 1)) == 0 ? after % bytes : after == bytes ? 0 : after;
+  }
 
   // Within a stage. `key` is a multiple of kSubtileKeys.
   DEVICE constexpr u32 subtile(u32 key, u32 column) const {

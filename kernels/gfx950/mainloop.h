@@ -88,8 +88,10 @@ class Mainloop {
     const auto run_tasks = [&](u32 tasks) {
       prefetcher_.run(tasks);
       if (tasks & kLocateScales) scales.locate_next(block);
-      if (tasks & kLocateV) matrix_.locate_values(iteration_);
-      if (tasks & kCountBlock) increment(block), increment(iteration_);
+      if (tasks & kNextKeyScale) scales.advance_keys();
+      if (tasks & kNextValueScale) scales.advance_values();
+      matrix_.run(tasks);
+      if (tasks & kCountBlock) block = pin_sgpr(pin_sgpr(block) + 1);
       if (tasks & kPrefetchQ && UNLIKELY(loads_queries())) {
         if (block == first_q_block) queries_.load(0);
         if (block != first_q_block) queries_.load(1);
@@ -98,7 +100,7 @@ class Mainloop {
 
     align_code();  // so that edits to the prologue cannot shift the loop's alignment
     set_priority<1>();
-    matrix_.read_first_keys(iteration_);
+    matrix_.read_first_keys();
     do {
       typename Layout::Scores s;
       matrix_.gemm_qk(scales, q, s, [&](int i) { run_tasks(kIssue.qk[i]); });
@@ -114,24 +116,21 @@ class Mainloop {
       matrix_.read_first_values();
       softmax.template to_probabilities<kTiles / 2, kTiles>(s, p);
       prefetcher_.template wait<QLoader::kBatchLoads>(loads_queries());
+      set_priority<1>();
       unfenced_barrier();
 
-      set_priority<1>();
-      matrix_.gemm_pv(iteration_, scales, p, softmax.row_sums[0], o,
-                      [&](int i) { run_tasks(kIssue.pv[i]); });
-      scales.advance();
+      matrix_.gemm_pv(scales, p, softmax.row_sums[0], o, [&](int i) { run_tasks(kIssue.pv[i]); });
+
     } while (block < blocks.end);
     set_priority<0>();
     if (block == first_q_block) queries_.load(1);  // the wave had only one block
     queries_.load_from(QLoader::kMostEarly);
   }
 
-  // Pinned on both sides, so that it stays under its MFMA.
-  DEVICE static void increment(auto& counter) { counter = pin_sgpr(pin_sgpr(counter) + 1); }
-
   // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
   DEVICE void idle(int iterations) {
-    for (; iterations > 0; --iterations, ++iteration_) {
+    for (; iterations > 0; --iterations) {
+      matrix_.run(kNextReadStage);
       prefetcher_.load_block();
       barrier();  // the fence ends the reads of first keys that `gemm_pv` left unused
       prefetcher_.wait();
@@ -161,7 +160,6 @@ class Mainloop {
   QLoader queries_;
   int query_lead_;  // in blocks. The waves take turns, or their loads would hold up K and V
   typename Softmax::Setup softmax_setup_;
-  u32 iteration_ = 0;  // counts through all jobs, and picks the stages of the rings
 };
 
 template <class Config>

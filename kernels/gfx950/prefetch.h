@@ -30,7 +30,8 @@ class KvPrefetcher {
         loader_(params, share_.tensor(params), Lane()),
         now_(loads_of(first)),
         next_(now_) {
-    loader_.look_up_pages(now_.cursor);
+    if (Loader::kPaged) settle_sgprs();
+    run(kFindPages);
   }
 
   // Fills the pipeline, and waits for the first block.
@@ -52,7 +53,9 @@ class KvPrefetcher {
       loader_.advance(now_.cursor, Config::Layout::kBlockN);
       if (UNLIKELY(--now_.blocks_left == 0)) now_ = next_;
     }
+    if (tasks & kFindEntries) loader_.find_entries(now_.cursor);
     if (tasks & kLookUpPages) loader_.look_up_pages(now_.cursor);
+    if (tasks & kFindRows) loader_.find_rows();
     UNROLL for (int i = 0; i < kLoads; ++i) {
       if (tasks & kLoad0 << i) load(i / kValueColumns, i % kValueColumns);
     }
@@ -61,7 +64,7 @@ class KvPrefetcher {
         UNROLL for (int column = kValueColumns; column < kKeyColumns; ++column) load(row, column);
       }
     }
-    if (tasks & kNextStage) {
+    if (tasks & kNextWriteStage) {
       const u32 stage = stage_ + ring_.stage_bytes();
       stage_ = pin_sgpr(stage == ring_.stages * ring_.stage_bytes() ? 0 : stage);
     }

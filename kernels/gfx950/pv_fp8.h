@@ -47,7 +47,7 @@ class PvFp8 {
 
   DEVICE static f32x16 mfma(Fragment v, const Fp8Scales::Reader& scales, const Probabilities& p,
                             int step, f32x16 o) {
-    return mfma_32x32x64_fp8<kValueScaleByte>(v, scales.word, p.steps[step], p.scale, o);
+    return mfma_32x32x64_fp8<kValueScaleByte>(v, scales.of_values, p.steps[step], p.scale, o);
   }
 
   // ---- Row sums, by one sparse MFMA of 16 cycles for each step ----
@@ -72,9 +72,8 @@ class PvFp8 {
     pin_vgpr(indices_);
   }
 
-  DEVICE void add_row_sums(const Probabilities& p, RowSum& sum) const {
-    UNROLL for (u32x8 step : p.steps) sum = smfmac_16x16x128_fp8(selector_, indices_, step, sum);
-    pin_vgpr(sum);
+  DEVICE RowSum add_row_sum(const Probabilities& p, int step, RowSum sum) const {
+    return smfmac_16x16x128_fp8(selector_, indices_, p.steps[step], sum);
   }
 
   DEVICE static void total(const RowSum (&sums)[1], float (&totals)[1]) {

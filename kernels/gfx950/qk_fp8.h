@@ -17,7 +17,7 @@ class QkFp8 {
   static constexpr int kHeadDim = kDim, kRowBytes = kDim;
   static constexpr int kSteps = kHeadDim / 64;
   static constexpr int kMfmaCycles = 64;
-  static constexpr int kReadAhead = 3;  // fragments
+  static constexpr int kReadAhead = kHeadDim > 128 ? 2 : 3;  // fragments: as many as fit
 
   DEVICE static Format query_format(Format given) { return given; }
 
@@ -64,7 +64,7 @@ class QkFp8 {
 
   DEVICE static f32x16 mfma(Fragment k, const Fp8Scales::Reader& scales, const Queries& q, int step,
                             f32x16 s) {
-    return mfma_32x32x64_fp8<kKeyScaleByte>(k, scales.word, q.steps[step], q.scale, s);
+    return mfma_32x32x64_fp8<kKeyScaleByte>(k, scales.of_keys, q.steps[step], q.scale, s);
   }
 
  private:
@@ -74,7 +74,8 @@ class QkFp8 {
     f32x16 product = {};
     with_half_type(format, [&]<class Half>(Half) {
       UNROLL for (int i = 0; i < kHeadDim / 16; ++i) {
-        product = mfma_32x32x16<Half>(key[i / 2][i % 2], raw[i / 2][i % 2], product);
+        const u32x4 k = key[i / 2][i % 2], q = raw[i / 2][i % 2];
+        product = hold_inputs(mfma_32x32x16<Half>(k, q, product), k, q);
       }
     });
     return product[0];

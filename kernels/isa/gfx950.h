@@ -54,6 +54,16 @@ DEVICE u32 pack_scaled_fp8(float a, float b, float unit, u32 word) {
 }
 
 // ---- Matrix instructions. Each returns c + a b. ----
+//
+// No manual forbids overwriting a, b or a scale straight after an MFMA, but no attention binary
+// that has run on this chip does it within 4 wait states. Ours stay within that, and a test checks
+// the disassembly. The main loop uses `keep_alive`, which costs no instruction; other code calls
+// this.
+template <class Tile, class Factor>
+DEVICE Tile hold_inputs(Tile result, const Factor& a, const Factor& b) {
+  asm volatile("s_nop 3" : "+v"(result) : "v"(a), "v"(b));
+  return result;
+}
 
 // 32 cycles. Lane l holds half l / 32 of the values of k, for row l % 32 of a and for column l % 32
 // of b. Its element r of c is row 8 (r / 4) + 4 (l / 32) + r % 4 of that column.
@@ -69,14 +79,18 @@ DEVICE f32x16 mfma_32x32x16(u32x4 a, u32x4 b, f32x16 c) {
 
 // 16 cycles. Lane l holds quarter l / 16 of the values of k, for row l % 16 of a and for column
 // l % 16 of b, and rows 4 (l / 16) + 0..3 of that column of c.
+//
+// The builtin lets a chain of these wander through other registers, whose reuse then costs wait
+// states. This keeps c in place, but the compiler adds no wait states around it: it needs 2 after
+// a vector instruction writes a, b or c, and 8 before one touches c.
 template <class Half>
 DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c) {
-  const auto x = bit_cast<Vector<Half, 8>>(a), y = bit_cast<Vector<Half, 8>>(b);
   if constexpr (__is_same(Half, __bf16)) {
-    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(x, y, c, 0, 0, 0);
+    asm volatile("v_mfma_f32_16x16x32_bf16 %0, %1, %2, %0" : "+v"(c) : "v"(a), "v"(b));
   } else {
-    return __builtin_amdgcn_mfma_f32_16x16x32_f16(x, y, c, 0, 0, 0);
+    asm volatile("v_mfma_f32_16x16x32_f16 %0, %1, %2, %0" : "+v"(c) : "v"(a), "v"(b));
   }
+  return c;
 }
 
 // 64 cycles, for e4m3 in the layout of `mfma_32x32x16`. Each row of a is scaled by 2^(e - 127),

@@ -24,6 +24,12 @@ DEVICE T pin_sgpr(T value) {
   return value;
 }
 
+// The value's VGPRs are not given to another value before this point.
+template <class T>
+DEVICE void keep_alive(const T& value) {
+  asm volatile("" ::"v"(value));
+}
+
 // Whatever a register holds: it ends a live range, or spares the copy for a tied operand.
 template <class T>
 DEVICE T undefined() {

@@ -23,10 +23,11 @@ class BufferResource {
   }
 
   // The compiler inserts no wait for this load: call `wait_vmcnt`, then `pin_vgpr` on the result.
-  // The s_nop is the 5 wait states that the resource needs if v_readlane wrote it.
+  // Nor does it insert wait states: call `settle_sgprs` if v_readlane has just written the
+  // resource.
   DEVICE u32 async_load4(u32 offset) const {
     u32 word;
-    asm volatile("s_nop 4\nbuffer_load_dword %0, %1, %2, 0 offen"
+    asm volatile("buffer_load_dword  %0, %1, %2, 0 offen"
                  : "=v"(word)
                  : "v"(offset), "s"(resource_)
                  : "memory");
@@ -44,6 +45,13 @@ class BufferResource {
   static constexpr u32 kRawDwords = 4 << 15;  // any data format but 0, which means "unbound"
   __amdgpu_buffer_rsrc_t resource_;
 };
+
+// The 5 wait states between a vector instruction's write of an SGPR and its use in an address.
+DEVICE void settle_sgprs() {
+  sched_barrier();
+  asm volatile("s_nop 4");
+  sched_barrier();
+}
 
 // Waits until all but the wave's latest kPending loads and stores are done.
 template <int kPending>

@@ -14,7 +14,7 @@ DEVICE u64 row_address(const Params& params, const Tensor& tensor, const KvSeque
   if (params.paging.table) {
     const PagePool pool(params, tensor);
     const PagedSequence sequence(params, tensor, kv, kv.seqlen_k);
-    return pool.row_or_zeros(sequence, sequence.page_table().load4(pool.table_offset(key)), key);
+    return pool.row_or_zeros(sequence, sequence.page_table().load4(4 * pool.entry(key)), key);
   }
   const u64 row = kv.address(tensor, key);
   return key < kv.seqlen_k ? row : u64(&kZeroRow);

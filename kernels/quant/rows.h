@@ -57,7 +57,11 @@ class Rotation {
 
  private:
   DEVICE f32x16 add_product(const u32x4 (&raw)[2], f32x16 sum) const {
-    return mfma_32x32x16<Half>(words_.hi, raw[1], mfma_32x32x16<Half>(words_.lo, raw[0], sum));
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const u32x4 matrix = i ? words_.hi : words_.lo;
+      sum = hold_inputs(mfma_32x32x16<Half>(matrix, raw[i], sum), matrix, raw[i]);
+    }
+    return sum;
   }
 
   u32x8 words_;

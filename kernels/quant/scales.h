@@ -1,7 +1,7 @@
 // The scales of a job's keys and values. A config names one of these two.
 //
 // Each gives the job's constant factors, and a `Reader` of one word of E8M0 scales for each block.
-// The main loop calls the reader's four steps for the next block, each where its cost is hidden.
+// The main loop calls the reader's steps for the next block, each where its cost is hidden.
 #pragma once
 
 #include "common/tile.h"
@@ -20,7 +20,8 @@ struct NoScales {
     DEVICE void locate_next(int /*block*/) {}
     DEVICE void load_next() {}
     DEVICE void wait_next() {}
-    DEVICE void advance() {}
+    DEVICE void advance_keys() {}
+    DEVICE void advance_values() {}
   };
 
   float scale_log2;
@@ -60,15 +61,19 @@ struct Fp8Scales {
 
   class Reader {
    public:
-    DEVICE explicit Reader(const Fp8Scales& scales) : word(scales.first_word), scales_(scales) {}
+    DEVICE explicit Reader(const Fp8Scales& scales) : of_keys(scales.first_word), scales_(scales) {}
     DEVICE void locate_next(int block) {
       offset_ = pin_sgpr(scales_.offset_of(pin_sgpr(block) + 1));
     }
     DEVICE void load_next() { next_ = scales_.word_at(offset_); }
     DEVICE void wait_next() { wait_scalar_loads(next_); }
-    DEVICE void advance() { pin_vgpr(word = next_); }
+    DEVICE void advance_keys() { pin_vgpr(of_keys = next_); }
+    DEVICE void advance_values() { pin_vgpr(of_values = of_keys); }
 
-    u32 word;
+    // The same word, half an iteration apart. Each changes while the other product runs, and so
+    // never just after an MFMA has read it.
+    u32 of_keys;
+    u32 of_values;
 
    private:
     const Fp8Scales& scales_;

@@ -65,7 +65,7 @@ class LazySoftmax {
     sched_barrier();
     transform<kFirst, kEnd>(s, [](float x, int) { return exp2(x); });
     sched_barrier();
-    if (wants_lse_) {
+    if (UNLIKELY(wants_lse_)) {
       transform<kFirst, kEnd>(s, [&](float x, int row) { return exact_sum_[row] += x, x; });
       UNROLL for (float& sum : exact_sum_) pin_vgpr(sum);
     }
