@@ -69,6 +69,8 @@ EXACT_P, MEAN_KEY = {"FP8_P": "exact"}, {"FP8_MEAN_KEY": "remove"}
 
 VARIANTS = [
     Variant("hip", ("gfx942",), HIP, BF16),
+    Variant("hip", ("gfx950",), HIP, BF16),
+    Variant("hip", ("gfx950",), HIP, FP16, brief=True),
     Variant("hip", ("gfx950",), HIP, BF16, precision="fp8"),
     Variant("hip", ("gfx950",), HIP, FP8),
     Variant("hip", ("gfx950",), HIP, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
