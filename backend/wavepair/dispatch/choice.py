@@ -71,7 +71,9 @@ def _why_slower(reduced: Route, exact: Route) -> str | None:
     assert reduced.path and reduced.plan and exact.path and exact.plan
     if reason := routing.why_leave(reduced.path, MORE_EXACT, reduced.served, reduced.plan):
         return reason
-    ours, theirs = reduced.plan.cycles, exact.plan.cycles
+    ours = reduced.plan.cycles
+    rival = _as_framework_would(exact.served, exact.baseline)
+    theirs = routing.cycles(exact.path, rival, exact.plan)
     return "modelled" if ours and theirs and ours >= theirs else None
 
 

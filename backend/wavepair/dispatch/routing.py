@@ -66,6 +66,11 @@ def why_leave(path: str, to: str, call: Call, plan: Plan) -> str | None:
     return next((rule.reason for rule in matching if _holds(rule, call, plan)), None)
 
 
+def cycles(path: str, call: Call, plan: Plan) -> float | None:
+    """Modelled, where there is a model. AITER's is kept beside that of our own kernels."""
+    return aiter_cost.cycles(call) if path == "aiter" else plan.cycles
+
+
 def _holds(rule: Yield, call: Call, plan: Plan) -> bool:
     return all(_meets(_fact(name, call, plan), wanted) for name, wanted in rule.when.items())
 
