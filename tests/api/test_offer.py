@@ -8,7 +8,7 @@ from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair.api import offer, validation
 from wavepair.dispatch import dispatcher, self_check
-from wavepair.paths.hip import library
+from wavepair.paths.hip import runtime
 
 RTNE, RTZ, NOT_AITER = offer.Baseline("rtne"), offer.Baseline("rtz"), offer.Baseline(None)
 INPUTS = normal_inputs(8, 12)
@@ -91,7 +91,7 @@ def test_routing_compares_with_what_the_framework_runs(monkeypatch):
         return {x.shape[1] for x in inputs if not isinstance(offer.plan(baseline, x, x, x), str)}
 
     lengths = range(1024, 16385, 256)
-    monkeypatch.setattr(library, "why_not", lambda: None)
+    monkeypatch.setattr(runtime, "why_not", lambda: None)
     with on_chip("gfx942"), aiter_stand_in():
         assert set() < ours_against(RTZ) < ours_against(RTNE) < ours_against(NOT_AITER)
         assert ours_against(NOT_AITER) == set(lengths)

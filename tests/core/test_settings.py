@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.reference import normal_inputs
+from wavepair.api.request import Request
 from wavepair.core import settings
 from wavepair.core.precision import NATIVE, PRECISIONS, more_exact, preset
 
@@ -39,3 +41,9 @@ def test_every_precision_falls_back_to_native_in_the_end(name):
     for _ in PRECISIONS:
         name = more_exact(preset(name)) or name
     assert name == "native"
+
+
+@pytest.mark.parametrize("name", PRECISIONS[1:])
+def test_every_reduced_precision_is_a_feature_that_a_path_must_list(name):
+    call = Request(*normal_inputs(4, 4), precision=name).describe()
+    assert call.lacks() == f"no support for precision={name!r}"

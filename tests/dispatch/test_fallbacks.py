@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import wavepair
-from tests.support.amd import on_chip
+from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair import paths
 from wavepair.core.call import Feature
 from wavepair.core.plan import BuildError, FunctionPlan
 from wavepair.dispatch import dispatcher
 from wavepair.paths import torch as torch_path
+from wavepair.paths.hip import aiter_cost
 
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
@@ -55,6 +56,26 @@ def test_fp8_runs_where_it_has_fewer_cycles_or_is_forced(
     choice = wavepair.explain(*normal_inputs(4, 4), precision="fp8")
     assert (choice.path, choice.precision, choice.kernel) == ("hip", precision, precision)
     assert ("no faster" in str(choice)) == (precision == "native")
+
+
+def test_fp8_is_weighed_against_aiter_where_aiter_would_run_the_16_bit_call(monkeypatch):
+    def plan(call):
+        return FunctionPlan("ours", None, cycles=90 if call.precision.reduced else 100)
+
+    monkeypatch.setattr(paths.load("hip"), "plan", plan)
+    for theirs, expected in ((80, ("aiter", "native")), (95, ("hip", "fp8"))):
+        monkeypatch.setattr(aiter_cost, "cycles", lambda call, cycles=theirs: cycles)
+        with on_chip("gfx950"), aiter_stand_in():
+            choice = wavepair.explain(*normal_inputs(200, 200), precision="fp8")
+        assert (choice.path, choice.precision) == expected
+
+
+def test_fp8_inputs_have_no_16_bit_call_to_give_way_to(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    inputs = normal_inputs(4, 4, dtype=torch.float8_e4m3fn)
+    descales = {f"{name}_descale": torch.ones(1) for name in "qkv"}
+    choice = wavepair.explain(*inputs, precision="fp8", **descales)
+    assert (choice.path, choice.precision, choice.notice) == ("hip", "fp8", None)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from wavepair.core import precision
-from wavepair.core.call import Call
+from wavepair.core.call import FP8_DTYPES, Call
 from wavepair.core.plan import Plan, Refusal
 from wavepair.dispatch import routing
 from wavepair.dispatch.routing import FRAMEWORK, MORE_EXACT
@@ -69,6 +69,8 @@ def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
 
 def _why_slower(reduced: Route, exact: Route) -> str | None:
     assert reduced.path and reduced.plan and exact.path and exact.plan
+    if reduced.asked.dtype in FP8_DTYPES:
+        return None  # such inputs are multiplied in FP8 whatever the precision
     if reason := routing.why_leave(reduced.path, MORE_EXACT, reduced.served, reduced.plan):
         return reason
     ours = reduced.plan.cycles

@@ -1,7 +1,7 @@
 """Runs a call along its route, and chooses again if that route's kernel proves unusable."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -30,8 +30,9 @@ class Explanation:
     path: str | None  # None if the call would raise UnsupportedCallError
     precision: str  # what that path would compute in
     declined: dict[str, str]  # each better path, and its reason
-    kernel: str | None = None  # the variant that would run
-    notice: str | None = None  # why `precision` is not the one asked for
+    # Left out of comparisons, so that one built from the three above can still be equal.
+    kernel: str | None = field(default=None, compare=False)  # the variant that would run
+    notice: str | None = field(default=None, compare=False)  # why the precision is another
 
     def __str__(self) -> str:
         lines = [f"runs on {self.path}" if self.path else "no path can serve this call"]
