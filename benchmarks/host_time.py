@@ -80,8 +80,12 @@ def repeated_call(kind: str) -> Callable[[], Any]:
     pool = torch.empty(256, 16, 2, 128, dtype=torch.bfloat16)
     cu_seqlens = torch.arange(0, 4097, 1024, dtype=torch.int32)
     options = {
-        **{"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens, "causal": True},
-        **{"max_seqlen_q": 1024, "max_seqlen_k": 1024, "out": v[0]},
+        "cu_seqlens_q": cu_seqlens,
+        "cu_seqlens_k": cu_seqlens,
+        "causal": True,
+        "max_seqlen_q": 1024,
+        "max_seqlen_k": 1024,
+        "out": v[0],
         "block_table": torch.arange(256, dtype=torch.int32).view(4, 64),
     }
     if kind == "paged":
