@@ -1,8 +1,9 @@
-"""The gfx942 kernel's error against float64, beside AITER's binary. Both run in the simulator.
+"""The bf16 kernels' error against float64, beside AITER's binaries. All run in the simulator.
 
 Run it from the checkout's root, as `PYTHONPATH=. python benchmarks/errors.py`.
 """
 
+import argparse
 import os
 from statistics import mean
 
@@ -16,19 +17,26 @@ from examples import activations
 from wavepair.dispatch.accuracy import relative_error
 
 _TOKENS = 1024
+_ROUNDINGS = {"gfx942": ("rtne", "rtna", "rtz"), "gfx950": ("rtne",)}  # those that AITER has
 
 
-def _errors(q: Tensor, k: Tensor, v: Tensor, scale: float, rounding: str) -> tuple[float, float]:
+def errors(
+    arch: str, rounding: str, q: Tensor, k: Tensor, v: Tensor, scale: float
+) -> tuple[float, float]:
+    """Ours, then AITER's. WAVEPAIR_SIMULATE must name the same chip."""
     wide_q, wide_k, wide_v = (x.double().transpose(1, 2) for x in (q, k, v))
     exact = scaled_dot_product_attention(wide_q, wide_k, wide_v, scale=scale).transpose(1, 2)
     ours = wavepair.flash_attn_func(q, k, v, softmax_scale=scale, rounding=rounding)
-    aiter = aiter_binaries.v3_launch("gfx942", q, k, v, scale=scale, rounding=rounding)
+    aiter = aiter_binaries.v3_launch(arch, q, k, v, scale=scale, rounding=rounding)
     aiter.run()
     return relative_error(ours, exact), relative_error(aiter.out, exact)
 
 
 def main() -> None:
-    os.environ.update(WAVEPAIR_SIMULATE="gfx942", WAVEPAIR_PATH="hip")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=_ROUNDINGS, default="gfx942")
+    arch = parser.parse_args().arch
+    os.environ.update(WAVEPAIR_SIMULATE=arch, WAVEPAIR_PATH="hip")
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, _TOKENS, 1, 128).bfloat16()
     layers = activations.capture().values()
@@ -38,8 +46,8 @@ def main() -> None:
     }
     print("| Inputs | Rounding | wavepair | AITER | Worst ratio |\n|---|---|---|---|---|")
     for name, cases in inputs.items():
-        for rounding in ("rtne", "rtna", "rtz"):
-            pairs = [_errors(*case, rounding) for case in cases]
+        for rounding in _ROUNDINGS[arch]:
+            pairs = [errors(arch, rounding, *case) for case in cases]
             ours, aiter = map(mean, zip(*pairs, strict=True))
             worst = max(mine / theirs for mine, theirs in pairs)
             print(f"| {name} | `{rounding}` | {ours:.2e} | {aiter:.2e} | {worst:.2f} |", flush=True)
