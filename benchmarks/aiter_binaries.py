@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -55,8 +56,8 @@ def v3_path(
     return f"{folder}/fwd_hd128_{dtype}{'_causal' * causal}{mode}{'_group' * varlen}.co"
 
 
-def v4_path(recipe: str) -> str:
-    return f"gfx950/fmha_v4_fwd/fwd_hd128_{recipe}.co"
+def v4_path(recipe: str, arch: str = "gfx950") -> str:
+    return f"{arch}/fmha_v4_fwd/{'MI300/' * (arch == 'gfx942')}fwd_hd128_{recipe}.co"
 
 
 @cache
@@ -112,8 +113,9 @@ def v3_launch(
 
     With `cu_seqlens`, of the queries and of the keys, B is 1 and the sequences lie end to end.
     """
-    batch, len_q, heads, dim = q.shape
-    out, lse = torch.empty(q.shape, dtype=torch.bfloat16), torch.empty(batch, heads, len_q)
+    (batch, len_q, heads, _), dim = q.shape, v.shape[-1]  # v4 packs Q and K into fewer bytes
+    out = torch.empty(batch, len_q, heads, dim, dtype=torch.bfloat16)
+    lse = torch.empty(batch, heads, len_q)
     if poison_outputs:
         out.fill_(torch.nan)
         lse.fill_(torch.nan)
@@ -135,23 +137,41 @@ def v3_launch(
         *(*starts, 4 * len_q, *starts),  # the LSE's head stride; then starts with padding
         *(x.data_ptr() for x in descales),
     ]
-    arguments = b"".join(struct.pack("<f12x" if isinstance(x, float) else "<Q8x", x) for x in slots)
     tiles = -(-longest // QUERIES_PER_WORKGROUP)
     jobs = -(-tiles // 2) if causal else tiles  # causal pairs a tile with its mirror
     grid = (heads, len(cu_seqlens[0]) - 1, jobs) if cu_seqlens else (jobs, heads, batch)
     dtype = "fp8" if descales else "bf16"
     binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part))
     inputs = (q, k, v, *descales, *cu_seqlens)
-    return Launch(binary, arguments.ljust(41 * 16, b"\0"), grid, inputs, out, lse)
+    return Launch(binary, _packed(slots).ljust(41 * 16, b"\0"), grid, inputs, out, lse)
 
 
 def v4_launch(
-    recipe: str, q: Tensor, k: Tensor, v: Tensor, descales: tuple[Tensor, ...], **options: Any
+    recipe: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    descales: tuple[Tensor, ...],
+    arch: str = "gfx950",
+    **options: Any,
 ) -> Launch:
-    """v4 takes v3's arguments. It has no mask, no grouped heads and no LSE."""
-    launch = v3_launch("gfx950", q, k, v, descales=descales, write_lse=False, **options)
-    launch.kernel = kernel(v4_path(recipe))
+    """v4 takes v3's arguments. It has no mask, no grouped heads and no LSE.
+
+    A descale is one number, or is [B, S, H, 4] for Q and K and [B, H, 128] for V.
+    """
+    launch = v3_launch(arch, q, k, v, descales=descales, write_lse=False, **options)
+    launch.kernel = kernel(v4_path(recipe, arch))
+    strides = [
+        x.stride(axis) * x.element_size() if x.dim() > 1 else 0
+        for x in descales
+        for axis in (0, x.dim() - 2)
+    ]
+    launch.arguments = launch.arguments[: -16 * len(strides)] + _packed(strides)
     return launch
+
+
+def _packed(slots: Sequence[float]) -> bytes:
+    return b"".join(struct.pack("<f12x" if isinstance(x, float) else "<Q8x", x) for x in slots)
 
 
 @cache

@@ -19,7 +19,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def tile(problem: Problem) -> Tile:
-    return Tile(_QUERIES, 32 if problem.arch == "gfx942" else 128 if problem.fp8 else 64)
+    return Tile(_QUERIES, (32 if problem.arch == "gfx942" else 64) * (1 + problem.fp8))
 
 
 def steps(problem: Problem, inputs: Inputs) -> list[Step]:

@@ -1,6 +1,9 @@
-"""AITER's v4 FP8 binary as a contender."""
+"""AITER's v4 binaries as a contender. They are handed quantized inputs."""
+
+from torch import Tensor
 
 import aiter_binaries
+import aiter_operands
 from modelled.problem import WHOLE, Inputs, Job, Problem, Step, Tile
 
 name = "AITER v4"
@@ -8,22 +11,29 @@ name = "AITER v4"
 _QUERIES = aiter_binaries.QUERIES_PER_WORKGROUP
 _XCDS = 8
 _MOST_REMAPPED_HEADS = 32
+_RECIPES = {"native": "fp8", "fp8": "fp8", "int8": "i8fp8", "mxfp6": "mxfp6", "mxfp4": "mxfp4"}
 
 
 def why_not(problem: Problem) -> str | None:
     plain = not (problem.causal or problem.varlen) and problem.heads == problem.kv_heads
-    if not plain or problem.head_dims != (128, 128) or problem.dtype.itemsize != 1:
+    if not plain or problem.head_dims != (128, 128) or not problem.fp8:
         return "AITER v4 has no binary for it"
-    path = aiter_binaries.v4_path("fp8")
+    path = aiter_binaries.v4_path(_RECIPES[problem.precision], problem.arch)
     return None if aiter_binaries.find(path) else f"{path} needs AITER_DIR"
 
 
 def tile(problem: Problem) -> Tile:
-    return Tile(_QUERIES, 128)
+    return Tile(_QUERIES, 64 if problem.arch == "gfx942" else 128)
 
 
 def steps(problem: Problem, inputs: Inputs) -> list[Step]:
-    launch = aiter_binaries.v4_launch("fp8", *inputs[:3], inputs.descales, poison_outputs=False)
+    recipe = _RECIPES[problem.precision]
+    tensors: tuple[Tensor, ...] = inputs[:3]
+    descales = inputs.descales
+    if not descales:
+        tensors, descales, _ = aiter_operands.quantize(recipe, problem.arch, *inputs[:3])
+    q, k, v = tensors
+    launch = aiter_binaries.v4_launch(recipe, q, k, v, descales, problem.arch, poison_outputs=False)
     (len_q, len_k), (width, heads, batch) = problem.longest, launch.grid
     count, blocks = width * heads, -(-len_k // tile(problem).keys)
     order = list(range(count))

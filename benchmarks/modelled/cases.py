@@ -181,12 +181,27 @@ def _gfx950_fp8_sweep() -> list[Case]:
     return [Case(x, "sweep", problems[x], family=f"{x.split('-')[0]}, FP8") for x in names]
 
 
+def _low_precision_loops() -> list[Case]:
+    """AITER's loops in the formats that wavepair has no kernel for. Their rows say so."""
+    causal = _prefill("gfx942", (8192, 8192), dtype=torch.float8_e4m3fnuz)
+    formats = ("gfx942", "int8"), ("gfx950", "int8"), ("gfx950", "mxfp6"), ("gfx950", "mxfp4")
+    full = [_dense(arch, 1, 8, 8192, 8192, precision=name) for arch, name in formats]
+    return [
+        Case("fp8-causal", "loops", causal),
+        *(Case(problem.precision, "loops", problem, aiter_v4) for problem in full),
+    ]
+
+
 GROUPS = ("loops", "activations", "calls", "serving", "sweep")
-_UNSORTED = {
-    "gfx942": [*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")],
-    "gfx950": [*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()],
+_ALL = (
+    *(*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")),
+    *(*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()),
+    *_low_precision_loops(),
+)
+CASES = {
+    arch: [x for group in GROUPS for x in _ALL if (x.problem.arch, x.group) == (arch, group)]
+    for arch in ("gfx942", "gfx950")
 }
-CASES = {x: sorted(each, key=lambda c: GROUPS.index(c.group)) for x, each in _UNSORTED.items()}
 
 # Small enough to simulate in full: longer than any probe, with partial tiles and a split tail.
 _RAGGED = ((900, 900), (130, 1700), (400, 400))

@@ -21,6 +21,7 @@ from modelled.problem import EMPTY, WHOLE, Contender, Job, Problem, Step, inputs
 # two give the loop's cost, so they lie a whole number of unrolled iterations apart.
 _PROBE_KEYS = {
     ("gfx942", False): (128, 512, 1024),
+    ("gfx942", True): (128, 512, 1024),
     ("gfx950", False): (128, 640, 1408),
     ("gfx950", True): (128, 768, 1792),
 }

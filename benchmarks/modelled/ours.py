@@ -15,6 +15,7 @@ from wavepair.api.request import Request
 from wavepair.core.call import Call
 from wavepair.core.devices import Chip
 from wavepair.core.memory import span_bytes
+from wavepair.core.precision import PRECISIONS
 from wavepair.dispatch import routing
 from wavepair.paths import hip
 from wavepair.paths.hip import aiter_cost, params, simulated
@@ -26,6 +27,8 @@ name = "wavepair"
 
 
 def why_not(problem: Problem) -> str | None:
+    if problem.precision not in PRECISIONS:
+        return f"wavepair has no precision {problem.precision!r}"
     answer = paths.plan("hip", call_of(problem))
     return answer if isinstance(answer, str) else None
 

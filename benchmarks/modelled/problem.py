@@ -14,7 +14,7 @@ from torch import Tensor
 import cdnasim
 from cdnasim import timing
 
-_FLOPS_PER_CU_CYCLE = {("gfx942", False): 2048, ("gfx950", False): 4096, ("gfx950", True): 8192}
+_FLOPS_PER_CU_CYCLE = {"gfx942": 2048, "gfx950": 4096}  # in 16 bits; 8 bits double them
 _REAL_LAYER = 12
 
 
@@ -40,7 +40,8 @@ class Problem:
 
     @property
     def fp8(self) -> bool:
-        return self.precision == "fp8" or self.dtype.itemsize == 1
+        """Whether P and V are in FP8, as in every reduced precision."""
+        return self.precision != "native" or self.dtype.itemsize == 1
 
     @property
     def longest(self) -> tuple[int, int]:
@@ -53,7 +54,9 @@ class Problem:
 
     def matrix_cycles(self, queries: int, keys: int) -> float:
         """What the QK and PV products alone take on one CU."""
-        return 2 * queries * keys * sum(self.head_dims) / _FLOPS_PER_CU_CYCLE[self.arch, self.fp8]
+        dim, dim_v = self.head_dims
+        channels = dim / (2 if self.precision in ("mxfp6", "mxfp4") else 1) + dim_v
+        return 2 * queries * keys * channels / (_FLOPS_PER_CU_CYCLE[self.arch] * (1 + self.fp8))
 
 
 class Inputs(NamedTuple):

@@ -55,7 +55,7 @@ _NO_DESTINATION = re.compile(r"s_(cmp|bitcmp|setreg)|ds_write|\w+_store_|global_
 _TWO_DESTINATIONS = re.compile(r"v_\w+_co_u32|v_mad_[iu]64|v_div_scale|v_(permlane\d+_)?swap")
 _READS_DESTINATION = re.compile(
     r"s_(addk|mulk|cmov|bitset)|v_(fmac|smfmac|dot\d+c|writelane|(permlane\d+_)?swap)"
-    r"|v_(cvt(_scalef32)?_pk_(fp8|bf8)_f32|fma_mix(lo|hi))"
+    r"|v_(cvt(_scalef32)?_pk_(fp8|bf8)_f32|cvt_scalef32_pk_fp4|fma_mix(lo|hi))"
 )
 
 

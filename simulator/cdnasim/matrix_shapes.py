@@ -4,9 +4,9 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from cdnasim.instruction import Instruction
+from cdnasim.instruction import Instruction, Operand
 
-_NAME = re.compile(r"v_(mfma|mfma_scale|smfmac)_f32_(\d+)x\d+x(\d+)_(\w+)")
+_NAME = re.compile(r"v_(mfma|mfma_scale|smfmac)_[fi]32_(\d+)x\d+x(\d+)_(\w+)")
 _MIXED_FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # by the value of cbsz (A) or blgp (B)
 
 
@@ -27,6 +27,11 @@ def shape(instruction: Instruction) -> Shape:
     else:
         a, b = match[4].split("_")[0], match[4].split("_")[-1]
     return Shape(int(match[2]), int(match[3]), a, b, match[1] == "smfmac")
+
+
+def addend_of(instruction: Instruction) -> Operand:
+    """C. A sparse instruction adds to its destination, and has its indices in C's place."""
+    return instruction.operands[0 if shape(instruction).sparse else 3]
 
 
 def passes(instruction: Instruction) -> int:

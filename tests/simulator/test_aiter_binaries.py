@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import aiter_binaries
+import aiter_operands
 import cdnasim
 from cdnasim import Check
 from tests.support.reference import attention, normal_inputs, relative_error
@@ -126,6 +127,31 @@ def test_fp8_on_gfx950_has_an_empty_wait_and_reloads_lds_without_a_barrier():
     launch.run(checks=Check.ALL & ~Check.LDS_RACES)
     with pytest.raises(cdnasim.LdsRace, match=r"ds_read_b64_tr_b8.*buffer_load.* lds`"):
         launch.run(checks=Check.LDS_RACES)
+
+
+# Against the quantized inputs' own attention, so the error is that of an 8-bit P. On gfx950 these
+# leave out wait states and barriers that the manuals ask for.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "recipe", "limit"),
+    [
+        ("gfx942", "i8fp8", 0.025),
+        ("gfx950", "i8fp8", 0.035),
+        ("gfx950", "mxfp6", 0.04),
+        ("gfx950", "mxfp4", 0.04),
+    ],
+)
+def test_v4_in_int8_and_mx_formats(arch, recipe, limit):
+    if not aiter_binaries.find(aiter_binaries.v4_path(recipe, arch)):
+        pytest.skip("AITER's wheel has no v4 binary; set AITER_DIR to a checkout")
+    q, k, v = normal_inputs(256, 512, heads=2, kv_heads=2, dtype=torch.float32)
+    sizes = 2.0 ** torch.randint(-1, 2, (512, 2, 4), generator=torch.Generator().manual_seed(0))
+    # Each block gets a scale of its own. The scores stay mild, since v4 flushes a small P to zero.
+    q, k = q / 2, k * sizes.repeat_interleave(32, -1)
+    tensors, descales, values = aiter_operands.quantize(recipe, arch, q, k, v)
+    launch = aiter_binaries.v4_launch(recipe, *tensors, descales, arch)
+    launch.run(checks=Check.ALL if arch == "gfx942" else Check.BARRIERS)
+    assert relative_error(launch.out, attention(*values)[0]) < limit
 
 
 @pytest.mark.parametrize("arch", CHIPS)

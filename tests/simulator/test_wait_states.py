@@ -22,6 +22,8 @@ NEW_EXEC = "v_cmpx_eq_u32 vcc, v0, v0"
 NEW_SCALAR = "v_readfirstlane_b32 s20, v1"
 DPP = "v_mov_b32_dpp v3, v2 row_mirror"
 LOAD_TO_LDS = "buffer_load_dword v1, s[16:19], 0 offen lds"
+DOT = "v_dot2c_f32_f16 v2, v3, v4"
+FP6 = "v_mfma_f32_32x32x64_f8f6f4 v[16:31], v[48:53], v[56:59], v[32:47] cbsz:2 blgp:4"
 SWAP = "v_permlane32_swap_b32 v2, v3"
 OVERFLOW_MODE = "hwreg(HW_REG_MODE, 23, 1)"
 
@@ -87,6 +89,17 @@ RULES = [
     (f"s_setreg_imm32_b32 {OVERFLOW_MODE}, 1", f"s_setreg_b32 {OVERFLOW_MODE}, s20", 2, 2),
     (f"s_setreg_imm32_b32 {OVERFLOW_MODE}, 1", "v_cvt_pk_fp8_f32 v2, v3, v4", 0, 0),
     ("v_exp_f32 v2, v3", "v_cvt_scalef32_pk_fp8_f32 v2, v3, v4, 1.0 op_sel:[0,0,0,1]", None, 1),
+    ("v_mfma_i32_16x16x32_i8 v[16:19], v[2:3], v[4:5], 0", "v_mov_b32 v6, v16", 7, 8),
+    ("v_mfma_i32_32x32x32_i8 v[16:31], v[4:7], v[8:11], 0", "v_mov_b32 v6, v16", None, 12),
+    (FP6, "v_mov_b32 v6, v16", None, 12),
+    (FP6.replace("v[48:53]", "v[48:55]").replace(" cbsz:2", ""), "v_mov_b32 v6, v16", None, 20),
+    (DOT, DOT, 0, 0),
+    (DOT, "v_dot2c_f32_f16 v5, v2, v4", 3, 3),
+    (DOT, "v_dot2_f32_f16 v5, v3, v4, v2", 3, 3),
+    (DOT, "v_mov_b32 v2, 0", 3, 3),
+    (DOT, "ds_write_b32 v1, v2", 3, 3),
+    ("v_dot2c_f32_bf16 v2, v3, v4", MFMA8, None, 3),
+    ("v_cvt_scalef32_pk_fp4_f32 v2, v1, v1, 1.0", "v_mov_b32 v4, v2", None, 1),
 ]
 CASES = [
     (arch, first, second, needed)

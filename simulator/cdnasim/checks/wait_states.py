@@ -2,8 +2,8 @@
 
 The rules are sections 4.5 and 7.5 of the CDNA3 manual, and 4.5 and 7.6 of CDNA4's. An instruction
 is one wait state, and `s_nop n` is n % 16 + 1. Code that is proven on hardware undercuts a few of
-them, which `_slack` allows unless the check is strict. The rules for `s_getreg`, `s_movrel`, dot
-products and fp32 or fp64 matrices are left out, as are those instructions.
+them, which `_slack` allows unless the check is strict. The rules for `s_getreg`, `s_movrel` and
+fp32 or fp64 matrices are left out, as are those instructions.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from cdnasim.instruction import (
     Kind,
     Unit,
 )
-from cdnasim.matrix_shapes import passes
+from cdnasim.matrix_shapes import addend_of, passes
 
 _LONGEST_RULE = 20
 
@@ -90,7 +90,7 @@ def _after_matrix(arch: str, first: Instruction, second: Instruction) -> Iterato
     later_chip = int(arch == "gfx950")
     until_written = count + 3 + (later_chip if count > 2 else 0)
     if second.unit is Unit.MATRIX:
-        addend = _addend(second)
+        addend = addend_of(second).mask
         if first.writes & second.reads & ~addend or first.writes & _factors(second):
             yield until_written, "a matrix result used as a factor"
         if first.writes == addend and passes(second) == count:
@@ -101,20 +101,20 @@ def _after_matrix(arch: str, first: Instruction, second: Instruction) -> Iterato
             yield count + 1 + later_chip, "an overlapping accumulator"
     elif first.writes & second.touches:
         yield until_written, "use of a matrix result"
-    elif second.unit is Unit.VALU and second.writes & _addend(first):
+    elif second.unit is Unit.VALU and second.writes & addend_of(first).mask:
         yield count - 1, "overwriting a matrix instruction's addend"
 
 
-def _addend(matrix: Instruction) -> int:
-    return matrix.operands[0 if matrix.opcode.startswith("v_smfmac") else 3].mask
-
-
-def _factors(matrix: Instruction) -> int:
-    return matrix.operands[1].mask | matrix.operands[2].mask
+def _factors(product: Instruction) -> int:
+    return product.operands[1].mask | product.operands[2].mask
 
 
 def _after_vector_result(first: Instruction, second: Instruction) -> Iterator[Rule]:
     result = first.writes & VECTOR_MASK
+    if first.opcode.startswith("v_dot"):
+        uses = _factors(second) if second.opcode == first.opcode else second.touches
+        if result & uses:
+            yield 3, "use of a dot product, other than as the same opcode's addend"
     if second.unit is Unit.VALU and _writes_part_of_register(first) and result & second.touches:
         yield 1, "use of a partly written register"
     if not result & second.reads:
@@ -134,6 +134,8 @@ def _after_vector_result(first: Instruction, second: Instruction) -> Iterator[Ru
 def _writes_part_of_register(instruction: Instruction) -> bool:
     if instruction.opcode.startswith(("v_pk_", "v_fma_mix")):  # their op_sel picks only sources
         return instruction.opcode == "v_fma_mixhi_f16"
+    if instruction.opcode.startswith("v_cvt_scalef32_pk_fp4"):
+        return True
     selects_high_half = instruction.modifiers.get("op_sel", (0,))[-1]
     return bool(selects_high_half) or instruction.modifiers.get("dst_sel", "DWORD") != "DWORD"
 

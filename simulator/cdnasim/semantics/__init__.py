@@ -8,15 +8,18 @@ from cdnasim.semantics import (  # noqa: F401
     converts,
     cross_lane,
     division,
+    dot_products,
     extremes,
     fp8,
     global_memory,
     halves,
     lds,
     matrix,
+    microscaling,
     mode,
     packed,
     scalar,
+    sparse,
     vector,
 )
 from cdnasim.semantics.registry import of

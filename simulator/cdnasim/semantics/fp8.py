@@ -1,27 +1,23 @@
-"""What FP8 kernels use on gfx950: scaled and sparse matrix products, and converts of bytes.
+"""What FP8 kernels use on gfx950: scaled matrix products, and converts of bytes.
 
-The layouts are those of sections 7.2 and 7.5 of the CDNA4 manual. Where it gives only a figure,
+The layouts are those of section 7.2 of the CDNA4 manual. Where it gives only a figure,
 AITER's v4 binaries are the evidence.
 """
 
-from functools import cache
-
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cdnasim.cohort import LANES, Cohort
+from cdnasim.cohort import Cohort
 from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Kind
 from cdnasim.matrix_shapes import shape
 from cdnasim.semantics import lanewise
 from cdnasim.semantics.converts import write_eight_bit_floats, write_sixteen_bit_floats
-from cdnasim.semantics.matrix import accumulate, factor, factors
-from cdnasim.semantics.numbers import float_type, saturated
+from cdnasim.semantics.matrix import accumulate, factors, k_order
+from cdnasim.semantics.numbers import block_scale, float_type, power_of_two, saturated
 from cdnasim.semantics.registry import opcode
 
 _SCALE_BLOCK = 32  # values of k that share a scale
-_SCALES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
 
 
 @opcode(
@@ -32,7 +28,7 @@ _SCALES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(n
 def _scaled_multiply_add(cohort: Cohort, instruction: Instruction) -> None:
     rows, columns = factors(cohort, instruction)
     row_scales, column_scales = (_scales(cohort, instruction, n) for n in range(2))
-    block_of = _dense_order(shape(instruction).side) // _SCALE_BLOCK
+    block_of = k_order(instruction.operands[1].count, *shape(instruction)[:2]) // _SCALE_BLOCK
     if all(np.array_equal(x, x[:, ::-1]) and x.shape[1] == 2 for x in (row_scales, column_scales)):
         block_of = np.zeros_like(block_of)  # the usual case, in half the time
     product = sum(
@@ -40,7 +36,7 @@ def _scaled_multiply_add(cohort: Cohort, instruction: Instruction) -> None:
         * (row_scales[:, block, :, None] * column_scales[:, block, None, :])
         for block in range(block_of.max() + 1)
     )
-    accumulate(cohort, instruction.operands[0], instruction.operands[3], np.asarray(product))
+    accumulate(cohort, instruction, np.asarray(product))
 
 
 def _scales(cohort: Cohort, instruction: Instruction, source: int) -> NDArray[np.float64]:
@@ -50,34 +46,7 @@ def _scales(cohort: Cohort, instruction: Instruction, source: int) -> NDArray[np
         raise UnknownInstruction("only scales in vector registers are simulated")
     low, high = (instruction.modifiers.get(x, (0, 0))[source] for x in ("op_sel", "op_sel_hi"))
     codes = cohort.read(operand, np.uint32) >> 8 * (2 * high + low) & 0xFF
-    return _SCALES[codes].reshape(len(cohort.waves), -1, shape(instruction).side)
-
-
-@opcode(*(f"v_smfmac_f32_16x16x128_{a}_{b}" for a in ("fp8", "bf8") for b in ("fp8", "bf8")))
-def _sparse_multiply_add(cohort: Cohort, instruction: Instruction) -> None:
-    """Lane l holds half of A's values for k = 32 (l // 16) to that + 31: two of every four."""
-    side, depth, a_format, b_format, _ = shape(instruction)
-    destination, a, b, indices = instruction.operands
-    waves, groups = len(cohort.waves), LANES // side
-    kept = factor(cohort, a, a_format, side)
-    item, group = np.divmod(np.arange(kept.shape[1]), groups)
-    words = cohort.read(indices, np.uint32).reshape(waves, groups, side)[:, group]
-    places = words >> (2 * item[:, None]).astype(np.uint32) & 3
-    pairs = places.reshape(waves, -1, 2, groups, side)
-    if (pairs[:, :, 0] >= pairs[:, :, 1]).any():
-        raise UnknownInstruction("each pair of sparse indices must be in ascending order")
-    rows = np.zeros((waves, depth, side), np.float32)
-    np.put_along_axis(rows, (depth // groups * group + item // 2 * 4)[:, None] + places, kept, 1)
-    product = rows[:, _dense_order(side)].transpose(0, 2, 1) @ factor(cohort, b, b_format, side)
-    accumulate(cohort, destination, destination, product)
-
-
-@cache
-def _dense_order(side: int) -> NDArray:
-    """The k at each place in `factor`'s order, for 32 bytes in a lane: two runs of 16."""
-    groups = LANES // side
-    item, group = np.divmod(np.arange(32 * groups), groups)
-    return item // 16 * 16 * groups + 16 * group + item % 16
+    return block_scale(codes).reshape(len(cohort.waves), -1, shape(instruction).side)
 
 
 @opcode("v_cvt_pk_u8_f32")
@@ -105,7 +74,7 @@ def _whole(cohort: Cohort, x: NDArray, dtype: type[np.generic]) -> NDArray[np.ui
 def _pack_scaled(cohort: Cohort, instruction: Instruction) -> None:
     """Divides by the power of two that the third source's exponent names."""
     *values, scale = lanewise.read_sources(cohort, instruction, [np.float32] * 3)
-    divisor = _power_of_two(scale)
+    divisor = power_of_two(scale)
     write_eight_bit_floats(cohort, instruction, [(x / divisor).astype(np.float32) for x in values])
 
 
@@ -121,13 +90,9 @@ def _unpack_scaled(cohort: Cohort, instruction: Instruction) -> None:
         raise UnknownInstruction("op_sel is simulated only on the first source")
     dtype = float_type(cohort.machine.kernel.arch, instruction.opcode[-3:])
     codes = [(word >> 16 * high_half + 8 * n).astype(np.uint8) for n in range(2)]
-    values = [x.view(dtype).astype(np.float64) * _power_of_two(scale) for x in codes]
+    values = [x.view(dtype).astype(np.float64) * power_of_two(scale) for x in codes]
     if "16_" in instruction.opcode:
         write_sixteen_bit_floats(cohort, instruction, values)
     else:
         pair = lanewise.in_float_mode(cohort, np.stack(values).astype(np.float32))
         cohort.write_registers(instruction.operands[0], pair.view(np.uint32))
-
-
-def _power_of_two(scale: NDArray[np.float32]) -> NDArray[np.float64]:
-    return _SCALES[scale.view(np.uint32) >> 23 & 0xFF]

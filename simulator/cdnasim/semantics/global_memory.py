@@ -72,7 +72,9 @@ def _pieces(
     """Addresses for the whole access, or for each dword if a buffer's end cuts through it."""
     offset = instruction.modifiers.get("offset", 0)
     if instruction.opcode.startswith("buffer"):
-        return _buffer_pieces(cohort, operands, offset, width)
+        # AITER's MXFP4 kernel loads its scales to LDS from odd addresses, a dword at a time.
+        alignment = 1 if instruction.loads_to_lds and width == 4 else min(width, 4)
+        return _buffer_pieces(cohort, operands, offset, width, alignment)
     per_lane, base = operands
     if base.kind is Kind.SCALAR:
         addresses = cohort.read(base, np.int64) + cohort.read(per_lane, np.uint32)
@@ -84,7 +86,7 @@ def _pieces(
 
 
 def _buffer_pieces(
-    cohort: Cohort, operands: tuple[Operand, ...], offset: int, width: int
+    cohort: Cohort, operands: tuple[Operand, ...], offset: int, width: int, alignment: int
 ) -> list[NDArray]:
     per_lane, resource, per_wave = operands
     low, high, records, flags = cohort.scalar[resource.index :][:4, :, None].astype(np.int64)
@@ -100,7 +102,7 @@ def _buffer_pieces(
         raise UnknownInstruction("the offset is in range only if it wraps, which is unspecified")
     addresses = ((high & 0xFFFF) << 32 | low) + offsets
     room = np.where(flags >> 15 & 0xF, records, 0) - offsets  # data format 0 means unbound
-    if (cohort.active & (room > 0) & (addresses % min(width, 4) != 0)).any():
+    if (cohort.active & (room > 0) & (addresses % alignment != 0)).any():
         raise UnknownInstruction("misaligned buffer accesses are not simulated")
     cut = cohort.active & (room > 0) & (room < width)
     if (cut & (room % 4 != 0)).any():

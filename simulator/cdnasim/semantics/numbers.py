@@ -7,8 +7,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cdnasim.faults import UnknownInstruction
-
 TYPES: dict[str, type[np.generic]] = {
     "b16": np.uint16,
     "u16": np.uint16,
@@ -43,14 +41,46 @@ _EIGHT_BIT_FLOATS = {
     "gfx942": {"fp8": ml_dtypes.float8_e4m3fnuz, "bf8": ml_dtypes.float8_e5m2fnuz},
     "gfx950": {"fp8": ml_dtypes.float8_e4m3fn, "bf8": ml_dtypes.float8_e5m2},
 }
+_SUB_BYTE_FLOATS = {
+    "fp6": ml_dtypes.float6_e2m3fn,
+    "bf6": ml_dtypes.float6_e3m2fn,
+    "fp4": ml_dtypes.float4_e2m1fn,
+}
+_POWERS_OF_TWO = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
 
 
 def float_type(arch: str, name: str) -> type[np.generic]:
     """The NumPy type of a narrow float. The same byte means different values on the two chips."""
     types = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, **_EIGHT_BIT_FLOATS[arch]}
-    if name not in types:
-        raise UnknownInstruction(f"the format {name} is not simulated")
-    return types[name]
+    return (types | _SUB_BYTE_FLOATS)[name]
+
+
+def format_bits(name: str) -> int:
+    """16 for "bf16", and so on."""
+    return int(name.lstrip("bfip"))
+
+
+def block_scale(codes: NDArray) -> NDArray[np.float64]:
+    """An E8M0 byte is 2 ** (code - 127), and 255 is NaN."""
+    return _POWERS_OF_TWO[codes]
+
+
+def power_of_two(scale: NDArray[np.float32]) -> NDArray[np.float64]:
+    """The converts use only their scale's exponent."""
+    return block_scale(scale.view(np.uint32) >> 23 & 0xFF)
+
+
+def unpacked(words: NDArray[np.uint32], bits: int) -> NDArray:
+    """Registers [register, ...] as their items [item, ...], lowest bits first."""
+    items = bits_of(np.moveaxis(words, 0, -1)).reshape(*words.shape[1:], -1, bits)
+    codes = np.packbits(items, axis=-1, bitorder="little").view(f"u{-(-bits // 8)}")
+    return np.moveaxis(codes[..., 0], -1, 0)
+
+
+def packed(codes: NDArray, bits: int) -> NDArray[np.uint32]:
+    """The inverse of `unpacked`."""
+    items = bits_of(np.moveaxis(codes, 0, -1))[..., :bits].reshape(*codes.shape[1:], -1, 32)
+    return np.moveaxis(np.packbits(items, axis=-1, bitorder="little").view("u4")[..., 0], -1, 0)
 
 
 def flush_denormals(x: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -122,7 +122,8 @@ def _vector_cycles(instruction: Instruction, chip: Parameters) -> float:
     if _INTEGER_MULTIPLY.match(instruction.opcode):
         return chip.integer_multiply_cycles
     if _NARROW_CONVERT.match(instruction.opcode):
-        return chip.narrow_convert_cycles
+        pairs = 16 if re.search("pk32|2xpk16", instruction.opcode) else 1
+        return chip.narrow_convert_cycles * pairs
     if instruction.opcode.startswith("v_cvt_pknorm"):
         return chip.norm_convert_cycles
     return chip.lane_swap_cycles if "_swap" in instruction.opcode else chip.vector_cycles

@@ -18,7 +18,7 @@ class Parameters:
     vector_cycles: float
     transcendental_cycles: float
     integer_multiply_cycles: float  # 32-bit factors
-    narrow_convert_cycles: float  # to or from floats of 8 bits or fewer
+    narrow_convert_cycles: float  # for two values, to or from floats of 8 bits or fewer
     norm_convert_cycles: float  # v_cvt_pknorm_*
     lane_swap_cycles: float
     matrix_port_cycles: float
