@@ -48,7 +48,7 @@ def yields(path: str, call: Call, plan: Plan, rival: Call | None = None) -> Iter
     """
     rival = rival or call
     # What this GPU measured replaces the shipped rules.
-    if measured := tuning.order(rival) or tuning.order(call):
+    if measured := tuning.order(rival) or (rival is not call and tuning.order(call)):
         for faster in takewhile(lambda name: name != path, measured):
             if faster != "torch" or sdpa_serves(call):  # only its fused form is ever timed
                 yield Yield(path, faster, "measured by `wavepair tune`", {})
