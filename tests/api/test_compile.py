@@ -115,3 +115,15 @@ def test_the_later_tensors_compile(served_by):
     inputs = *normal_inputs(5, 9, heads=2), torch.ones(2), torch.arange(9)[None] % 2 == 0
     with served_by(torch=2):
         assert torch.equal(compiled(attend)(*inputs), attend(*inputs))
+
+
+def test_a_window_may_follow_an_unbounded_length(served_by):
+    class Windowed(torch.nn.Module):
+        def forward(self, x):
+            return wavepair.flash_attn_func(x, x, x, window_size=(x.shape[1] // 2, 0))
+
+    shapes = ({1: torch.export.Dim("tokens")},)
+    exported = torch.export.export(Windowed(), (normal_inputs(8, 1)[0],), dynamic_shapes=shapes)
+    x = normal_inputs(30, 1)[0]
+    with served_by(torch=2):
+        assert torch.equal(exported.module()(x), Windowed()(x))

@@ -63,7 +63,7 @@ def _window(name: str, given: Any) -> tuple[int, int]:
     if is_pair or getattr(given, "shape", None) == (2,):
         left, right = _integer(given[0]), _integer(given[1])
         if left is not None and right is not None:  # the schema's ints have 64 bits
-            return torch.sym_min(left, TOKEN_LIMIT), torch.sym_min(right, TOKEN_LIMIT)
+            return min(left, TOKEN_LIMIT), min(right, TOKEN_LIMIT)
     raise ValueError(f"{name} must be two ints, each -1 or more, not {given!r}")
 
 
