@@ -74,7 +74,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
     shape = ("batch", "heads", "kv_heads", "len_q", "len_k", "head_dim", "head_dim_v", "causal")
     return {
         "name": workload.name,
-        "shape": {key: getattr(call, key) for key in shape},
+        "shape": {key: getattr(call, key.replace("len_", "seqlen_")) for key in shape},
         "dtype": dtype_name(call.dtype),
         "rounding": call.rounding,
         "results": sorted(rows, key=lambda row: row["precision"] == "fp8"),
