@@ -3,9 +3,11 @@
 import ast
 import math
 import os
+import shutil
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ import wavepair
 from tests.support import amd, ragged, reference
 from tests.support.ragged import starts
 from tests.support.reference import normal_inputs, relative_error
+from wavepair.dispatch import dispatcher, self_check
 from wavepair.paths.aiter import installed, slots
 
 BF16_ROUNDING = 3e-3
@@ -219,6 +222,10 @@ FP8 = {"q_descale": ONE, "k_descale": ONE, "v_descale": ONE}
         ({}, {"softmax_scale": -1.0}, "softmax_scale"),
         ({"dim": 64}, {"rounding": "rtna"}, "rounding='rtna'"),
         ({"len_q": 128}, {"rounding": "rtz"}, "rounding='rtz'"),
+        ({}, {"softmax_scale": 3e38}, "softmax_scale"),
+        ({}, {"softcap": 1e8}, "softcap"),
+        ({}, {"causal": True, "alibi_slopes": ONE, "sinks": ONE}, "and so the LSE"),
+        ({"dtype": FNUZ}, FP8 | {"sinks": ONE}, "sinks"),
         ({}, {"window_size": (0, -1)}, "window_size"),
         ({}, {"window_size": (0, 5)}, "window_size"),
         ({"len_k": 8}, {"window_size": (-1, 8)}, "window_size"),
@@ -291,6 +298,115 @@ def test_declines_when_aiter_is_not_usable(gfx942, tmp_path, files, named):
         (tmp_path / "aiter" / name).write_text(text)
     with amd.aiter_from(tmp_path):
         assert named in refusal(*normal_inputs(4, 4))
+
+
+@pytest.fixture
+def release(gfx942, tmp_path):
+    """Call it with a version, or None, for the stand-in under that version."""
+
+    def install(version):
+        shutil.copytree(amd.STAND_INS / "aiter", tmp_path / "aiter")
+        if version:
+            (folder := tmp_path / f"amd_aiter-{version}.dist-info").mkdir()
+            (folder / "METADATA").write_text(f"Name: amd-aiter\nVersion: {version}\n")
+        return amd.aiter_from(tmp_path)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("version", "old"),
+    [
+        *((x, True) for x in ("0.1.9.post1", "0.1.12.post2", "0.1.14rc0", "0.1.dev1+g3f2a", None)),
+        *((x, False) for x in ("0.1.14", "0.1.21.dev7+g3f2a", "0.1.26+rocm7.2", "0.2.0")),
+    ],
+)
+def test_an_old_release_keeps_only_the_calls_that_it_gets_right(release, version, old):
+    if version is None and installed.version():
+        pytest.skip("AITER is installed")
+    q, k, v, lengths = packed([200], [200])
+    *pools, table = paged(k, v, lengths["cu_seqlens_k"], 16)
+    large = q[None, :1].expand(8, 1 << 16, 16, 128)  # 2 GiB
+    with release(version):
+        assert wavepair.explain(q, k, v, **lengths).path == "aiter"
+        risky = (
+            wavepair.explain(*(x.to(FNUZ) for x in (q, k, v)), **lengths, **FP8),
+            wavepair.explain(q, *pools, block_table=table, **lengths),
+            wavepair.explain(large, large, large),
+        )
+    assert ["0.1.14 or later" in str(each) for each in risky] == [old] * 3
+    assert [each.path for each in risky] == [None if old else "aiter"] * 3
+
+
+@pytest.mark.parametrize(("version", "copied"), [("0.1.12", True), ("0.1.14", False)])
+def test_an_old_release_gets_a_copy_of_a_view_that_spans_2_gib(release, version, copied):
+    q, k, v = normal_inputs(130, 130)
+    spread = k.new_empty(1, 130, 1, 1 << 23)[..., :128].copy_(k)
+    with release(version):
+        wavepair.flash_attn_func(q, spread, v)
+        assert installed.functions().calls[0][1]["k"].is_contiguous() == copied
+
+
+BUILD_FAILED = "[aiter] build [module_fmha_v3_fwd] under /build failed !!!!!!"
+
+
+@pytest.fixture
+def routed(mha, monkeypatch):
+    """fp16 at head dim 64, which is AITER's on gfx942 unless it fails."""
+    monkeypatch.delenv("WAVEPAIR_PATH")
+    monkeypatch.setattr("wavepair.paths.triton.check_chip", lambda chip: "it needs a real GPU")
+    monkeypatch.setattr(dispatcher, "_unbuilt", {})
+    monkeypatch.setattr(self_check, "_passed", set())
+    monkeypatch.setattr(self_check, "_disabled", {})
+    return normal_inputs(20, 30, dim=64, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("checking", ["on", "off"])
+@pytest.mark.parametrize("kind", [RuntimeError, SystemExit, ModuleNotFoundError])
+def test_a_failed_build_falls_to_the_next_path(mha, routed, monkeypatch, served_by, kind, checking):
+    monkeypatch.setenv("WAVEPAIR_SELF_CHECK", checking)
+    with mock.patch.object(mha, "_dense", side_effect=kind(BUILD_FAILED)) as build:
+        with served_by(torch=2):
+            outs = [wavepair.flash_attn_func(*routed) for _ in range(2)]
+        assert build.call_count == 1 and BUILD_FAILED in refusal(*routed)
+    assert relative_error(outs[0], reference.attention(*routed)[0]) < 1e-3
+    with served_by(aiter=1):  # another module
+        wavepair.flash_attn_func(*routed, causal=True)
+
+
+def test_another_error_is_not_taken_for_a_failed_build(mha, routed):
+    with (
+        mock.patch.object(mha, "_dense", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        wavepair.flash_attn_func(*routed)
+
+
+def test_a_wrong_aiter_kernel_fails_its_self_check(mha, routed, monkeypatch, served_by, caplog):
+    monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "on")
+    right = mha._dense
+    monkeypatch.setattr(mha, "_dense", lambda call: 1.1 * right(call))
+    with served_by(torch=1):
+        wavepair.flash_attn_func(*routed)
+    assert "The aiter kernel ck [float16 64/64] is DISABLED" in caplog.text
+
+
+@pytest.mark.parametrize("kv_heads", [8, 1])
+def test_the_self_check_reaches_the_kernel_that_the_call_will(routed, mha, monkeypatch, kv_heads):
+    """Up to 128 queries go to CK, and more to the assembly. Dropout has no one right result."""
+    monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "on")
+    monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
+    for queries, dropout_p in ((128, 0), (129, 0), (130, 0), (130, 0.1)):
+        wavepair.flash_attn_func(*normal_inputs(queries, 9, 1, 8, kv_heads), dropout_p)
+    assert [given["q"].shape[1] > 128 for _, given in mha.calls] == [False] * 2 + [True] * 4
+
+
+def test_sinks_are_never_left_to_aiter_whose_assembly_drops_them(mha, served_by):
+    q, k, v = normal_inputs(130, 140, heads=4)
+    with served_by(aiter=1):
+        out = wavepair.flash_attn_func(q, k, v, sinks=12 * SLOPES, rounding="rtz")
+    assert relative_error(out, reference.attention(q, k, v, sinks=12 * SLOPES)[0]) < BF16_ROUNDING
+    assert mha.calls[0][1]["sink_ptr"] is None
 
 
 def test_the_stand_in_has_the_signatures_of_aiters_source():

@@ -68,9 +68,11 @@ def measured(shape, rounding="rtne"):
 def test_aiters_kernels_are_timed_in_equal_rounding(aiter, tmp_path):
     here, workload = measured("1x2x200", "rtz")
     rows = by_name(workload)
-    assert list(rows) == ["wavepair", "sdpa", "aiter v3", "aiter v3 fp8", "aiter v4 int8/fp8"]
+    assert [name for name in rows if " in " not in name] == [
+        *("wavepair", "sdpa", "aiter v3", "aiter v3 fp8", "aiter v4 int8/fp8")
+    ]
     assert list(workload["skipped"]) == ["aiter v4", "aiter v4 fp8"]
-    assert {given["how_v3_bf16_cvt"] for name, given in aiter.calls if "fp8" not in name} == {2}
+    assert [given["how_v3_bf16_cvt"] for _, given in aiter.calls[:2]] == [2, 2]
     assert (rows["aiter v3"]["rounding"], rows["sdpa"]["rounding"]) == ("rtz", None)
     assert rows["aiter v3"]["error"] < 3e-3 < 2e-2 < rows["aiter v3 fp8"]["error"] < 8e-2
     for row in rows.values():
@@ -81,6 +83,28 @@ def test_aiters_kernels_are_timed_in_equal_rounding(aiter, tmp_path):
     )
     plot.save(report, tmp_path / "plot.svg")
     assert "TFLOP/s" in (tmp_path / "plot.svg").read_text()
+
+
+def test_aiter_also_runs_in_each_frameworks_rounding(aiter):
+    rows = by_name(measured("1x2x200")[1])
+    names = "wavepair", "aiter v3", "aiter v3 in vllm", "aiter v3 in sglang diffusion"
+    assert [rows[name]["rounding"] for name in names] == ["rtne", "rtne", "rtna", "rtz"]
+    passed = [given["how_v3_bf16_cvt"] for name, given in aiter.calls if "fp8" not in name]
+    assert passed[:4] == [0, 0, 1, 2]
+    assert "aiter v3 in vllm" not in by_name(measured("1x2x200,dtype=float16")[1])
+
+
+def test_a_ruinous_error_is_a_problem(monkeypatch, command, tmp_path):
+    """A bias that all keys share costs FP8 its mantissa, unless the mean key is removed."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    q, k, v = normal_inputs(96, 96)
+    k[..., 3] += 300
+    torch.save({"q": q, "k": k, "v": v}, tmp_path / "layer.pt")
+    status, report, _ = command("bench", "--tensors", tmp_path / "layer.pt", "--json")
+    assert status == 1
+    (problem,) = report["problems"]
+    assert "the error of wavepair fp8" in problem and "ruined" in problem
 
 
 def test_a_causal_call_is_judged_bottom_right_and_never_given_to_v4(aiter):
@@ -154,6 +178,8 @@ def test_a_models_name_takes_options():
         (["1x2x64,causal="], "causal takes no value"),
         ([f"1x2x{10**20}"], "is larger than any tensor"),
         ([f"1x2x64,head_dim={10**20}"], "head_dim takes a whole number from 1 to"),
+        (["1x2x64,len_k=1 2"], "a space inside the number '1 2'"),
+        (["1x2x16 384"], "a space inside the number '16 384'"),
         (["1x2x64,len_k=-1"], "len_k takes a whole number"),
         (["1x4x64,kv_heads=3"], "4 heads, which is not a multiple of k's 3"),
         (["1x2x64,varlen"], "takes none of varlen"),

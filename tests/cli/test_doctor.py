@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from tests.cli import sabotage
-from wavepair import paths
 from wavepair.cli import doctor, machine
 from wavepair.cli.machine import Machine
 from wavepair.core import config
@@ -96,8 +95,8 @@ def test_the_checks_reach_every_compiled_kernel(arch, monkeypatch):
     calls = doctor.variants("hip", Machine(Chip(arch, units, simulated=True), "", 0, {}))
     reached = set()
     for call in calls.values():
-        for trial in paths.load_ours("hip").trials(self_check.sample_of(call)):
-            operands = samples.operands(trial, torch.device("cpu"), ragged=True)
+        for trial in self_check.trials(hip, call):
+            operands = samples.hostile(trial)
             for p, mean_key in itertools.product(("lean", "exact"), ("keep", "remove")):
                 monkeypatch.setenv("WAVEPAIR_FP8_P", p)
                 monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", mean_key)

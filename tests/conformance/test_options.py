@@ -27,10 +27,8 @@ PER_HEAD = torch.tensor([0.5, 0.1])
 MASK = torch.arange(200)[None] % 3 > 0
 
 
-def refused_unless(target, feature):
-    if target.variant.has(feature):
-        return nullcontext()
-    return pytest.raises(wavepair.UnsupportedCallError, match=feature)
+def refused_unless(honoured, name):
+    return nullcontext() if honoured else pytest.raises(wavepair.UnsupportedCallError, match=name)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +46,8 @@ def refused_unless(target, feature):
 )
 def test_an_option_is_honoured_or_refused_by_name(target, feature, value, in_reference):
     inputs = target.inputs(140, 200, heads=2)
-    with refused_unless(target, feature):
+    beyond_aiter = target.variant.path == "aiter" and feature == SOFTCAP and value > 1024
+    with refused_unless(target.variant.has(feature) and not beyond_aiter, feature):
         result = target.attend(*inputs, **{feature: value})
         target.check(result, attention(*inputs, **{in_reference: value}))
 
@@ -105,5 +104,6 @@ def test_seqused_k_hides_the_rest_of_a_sequence(target, page_size):
     if page_size:
         k, v, options["block_table"] = paged(k, v, room, page_size)
         options["cu_seqlens_k"] = starts([0] * 3)  # it is not read
-    with refused_unless(target, SEQUSED_K):
+    paged_on_aiter = target.variant.path == "aiter" and page_size
+    with refused_unless(target.variant.has(SEQUSED_K) or paged_on_aiter, SEQUSED_K):
         target.check(target.attend_varlen(q, k, v, q_lengths, room, **options), exact)

@@ -1,5 +1,6 @@
 """The check before a kernel's first use, and the settings that are checked with it."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -146,7 +147,7 @@ def test_each_device_is_checked(hip_runs):
     ("part", "spoil"),
     [
         ("output", lambda out, lse: out.mul_(1.02)),
-        ("worst row", lambda out, lse: out[1, 200, 1].mul_(1.05)),
+        ("worst row", lambda out, lse: out[-1, 20, 1].mul_(1.05)),
         ("LSE", lambda out, lse: lse[0, 1, 7].add_(0.05)),
     ],
 )
@@ -167,6 +168,20 @@ def test_a_small_fault_withdraws_the_kernel_from_earlier_calls_too(
         wavepair.flash_attn_func(*inputs, return_lse=True)
         wavepair.flash_attn_func(*inputs)
     assert f"the error of its {part} is" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_check_serves_its_call(hip_runs):
+    def child():
+        assert_right(normal_inputs(4, 4))
+        assert len(hip_runs) == 2 + 1
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with self_check._lock:  # as another thread would hold it
+        process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_running_out_of_memory_condemns_no_kernel(simulated, monkeypatch):

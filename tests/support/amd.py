@@ -32,6 +32,7 @@ def aiter_from(folder):
             del sys.modules[name]
         invalidate_caches()
         aiter.why_unavailable.cache_clear()
+        aiter.limits._is_old.cache_clear()
         dispatcher.forget()
 
     with mock.patch.object(sys, "path", [str(folder), *sys.path]):

@@ -19,6 +19,10 @@ from wavepair.dispatch import dispatcher, routing, samples, self_check
 Row = dict[str, Any]
 
 _SIMULATED_TOKENS = 512
+# By precision. On real activations 16 bits err by about 0.002, and FP8 by about 0.06.
+_RUINOUS_ERROR = {"native": 0.02, "fp8": 0.2}
+# What each framework asks of AITER. SGLang's LLM runtime asks the same as vLLM.
+_HOST_ROUNDINGS = {"vllm": "rtna", "sglang diffusion": "rtz"}
 
 
 def run(options: Namespace) -> dict[str, Any]:
@@ -53,16 +57,20 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
     for contender, row in _our_entries(call, operands, judge):
         if row["error"] is None:
             problems.append(f"{workload.name}: the output of {contender.name} is not finite")
+        elif row["error"] > (limit := _RUINOUS_ERROR[row["precision"]]):
+            problems.append(
+                f"{workload.name}: the error of {contender.name} is {row['error']:.1%}, and above "
+                f"{limit:.0%} a result is ruined"
+            )
         contenders.append(contender)
         rows.append(row)
-    for contender, precision, takes_rounding in peers.installed(call, operands):
+    for contender, precision, rounding in _peers(call, operands):
         try:
             error = judge(contender)
         except Exception as refusal:  # each library declines in its own way
             skipped[contender.name] = one_line(refusal)
         else:
             contenders.append(contender)
-            rounding = _rounding(call, "aiter") if takes_rounding else None
             rows.append(_row(contender, None, precision, rounding, error))
     problems += [f"{workload.name}: {why}" for why in _disabled_kernels(call)]
 
@@ -135,18 +143,16 @@ def _our_entries(
     forced = settings.forced_path()
     for name, asked in (("wavepair", call), ("wavepair fp8", call.with_precision("fp8"))):
         choice = dispatcher.explain(asked, forced)
-        if asked.precision.reduced and not (choice.path and choice.precision == "fp8"):
-            continue
-        contender = ours.contender(name, asked, operands)
-        error = judge(contender)
-        choice = dispatcher.explain(asked, forced)  # a self-check may have just changed it
-        rounding = _rounding(call, choice.path)
-        yield contender, _row(contender, choice.path, choice.precision, rounding, error)
+        as_asked = choice.path and choice.precision == asked.precision.name
+        if as_asked or not asked.precision.reduced:
+            contender = ours.contender(name, asked, operands)
+            error = judge(contender)
+            choice = dispatcher.explain(asked, forced)  # a self-check may have just changed it
+            rounding = _rounding(call, choice.path)
+            yield contender, _row(contender, choice.path, choice.precision, rounding, error)
 
-        own = [
-            p for p in routing.order() if paths.load_ours(p) and dispatcher.explain(asked, p).path
-        ]
-        if own and not forced and choice.path != own[0]:
+        own = [path for path in ("hip", "triton") if dispatcher.explain(asked, path).path]
+        if own and not forced and not (as_asked and choice.path == own[0]):
             contender = ours.contender(f"{name} on {own[0]}", asked, operands, own[0])
             try:
                 error = judge(contender)
@@ -156,6 +162,20 @@ def _our_entries(
                 contender,
                 _row(contender, own[0], asked.precision.name, _rounding(call, own[0]), error),
             )
+
+
+def _peers(call: Call, operands: Operands) -> Iterator[tuple[Contender, str, str | None]]:
+    """Each with its precision and rounding. AITER also runs as each framework would call it."""
+    for peer in peers.installed(call, operands):
+        rounding = _rounding(call, "aiter") if peer.takes_rounding else None
+        yield peer.contender, peer.precision, rounding
+    for host, rounding in _HOST_ROUNDINGS.items():
+        theirs = call._replace(rounding=rounding)
+        if _rounding(theirs, "aiter") == rounding:
+            for peer in peers.installed(theirs, operands):
+                if peer.takes_rounding:
+                    name = f"{peer.contender.name} in {host}"
+                    yield peer.contender._replace(name=name), peer.precision, rounding
 
 
 def _disabled_kernels(call: Call) -> list[str]:

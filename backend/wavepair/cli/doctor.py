@@ -14,7 +14,6 @@ from wavepair.cli.worker import ChildError, Worker, one_line
 from wavepair.core import config, settings
 from wavepair.core.call import Call
 from wavepair.dispatch import self_check, tuning, tuning_file
-from wavepair.paths import aiter
 from wavepair.plugins import integration
 
 # AITER and ROCm have no entry, since no release of either has been run.
@@ -145,17 +144,7 @@ def _kernels(here: Machine, time_limit: float) -> list[dict[str, Any]]:
             else:
                 expected = name == "hip" and here.chip.arch in config.table("devices")
                 findings.append(_finding(name, "failed" if expected else "unused", found))
-        if here.chip.is_amd_gpu:
-            findings.append(_aiter(worker))
     return [*_in_children(jobs, here, time_limit), *findings]
-
-
-def _aiter(worker: Worker) -> dict[str, Any]:
-    try:
-        reason = worker.call(aiter.why_unavailable)
-    except ChildError as error:
-        return _finding("aiter", "failed", str(error))
-    return _finding("aiter", "unused", reason) if reason else _finding("aiter", "ok", "it imports")
 
 
 def _in_children(
@@ -183,7 +172,7 @@ def _in_children(
 
 
 def _timed_check(name: str, call: Call, here: Machine) -> tuple[str | None, float]:
-    path = paths.load_ours(name)
+    path = paths.load_checked(name)
     assert path
     here.synchronize()  # starts the GPU, which is no part of the check
     start = monotonic()

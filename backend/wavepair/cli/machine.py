@@ -46,7 +46,7 @@ def _inspect() -> Machine:
         "rocm": torch.version.hip,
         "cuda": torch.version.cuda,
         "triton": version("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
-        "aiter": None if aiter.why_absent() else version("amd-aiter", "aiter") or "unknown",
+        "aiter": None if aiter.why_absent() else aiter.installed.version() or "unknown",
     }
     if settings.simulated_arch() or not torch.cuda.is_available():
         chip = devices.chip_of(torch.device("cpu"))

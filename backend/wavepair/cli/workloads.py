@@ -35,6 +35,8 @@ def models() -> dict[str, str]:
 
 def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
     """`text` is a shape or a model's name, with any options after it."""
+    if split := re.search(r"\d+\s+\d+", text):
+        raise ValueError(f"{text!r} has a space inside the number {split[0]!r}")
     name = text.replace(" ", "").lower()
     head, *items = name.split(",")
     if head in models():

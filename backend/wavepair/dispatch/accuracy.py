@@ -21,3 +21,9 @@ def relative_error(result: Tensor, exact: Tensor, dim: int | None = None) -> flo
     """Relative L2 error: of the whole, or of the worst vector along `dim`."""
     distance = (result.double() - exact).norm(dim=dim)
     return (distance / exact.norm(dim=dim)).where(distance != 0, 0).max().item()
+
+
+def gain_error(result: Tensor, exact: Tensor) -> float:
+    """The worst head's |g - 1|, where g is the mean of its rows' fits of result = g * exact."""
+    gains = (result * exact).sum(-1) / exact.square().sum(-1)
+    return (gains.flatten(0, -2).nanmean(0) - 1).abs().max().item()

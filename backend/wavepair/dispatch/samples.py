@@ -1,26 +1,68 @@
-"""Seeded random operands for any described call."""
+"""Seeded operands for any described call. None is drawn from torch's own generator."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wavepair.core.call import FP8_DTYPES, Call, Operands
+from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, output_dtype
 
 _PEAKS = 4
+_SCALE_BLOCK = 128  # tokens that share a scale, in the kernels that quantize
 
 
-def operands(call: Call, device: torch.device, ragged: bool = False) -> Operands:
-    """Normal values, drawn without touching torch's own generator.
-
-    `ragged` makes the last sequence of a varlen call a third as long as the others.
-    """
+def operands(call: Call, device: torch.device) -> Operands:
+    """Normal values, contiguous, in sequences of equal length."""
     generator = torch.Generator(device).manual_seed(0)
-    source: dict[str, Any] = {"generator": generator, "device": device}
-    slots = (
-        -(-call.seqlen_k // call.page_size) * call.page_size if call.page_size else call.seqlen_k
+    return _arranged(call, *_normal(call, generator), generator, ragged=False)
+
+
+def hostile(call: Call) -> Operands:
+    """On the CPU: values on which a wrong head, block or scale changes the result greatly.
+
+    Quantizing to e4m3 under power-of-two scales leaves them as they are, so their float64 result
+    is also that of the quantized inputs.
+    """
+    generator = torch.Generator("cpu").manual_seed(0)
+    q, k, v = _normal(call, generator)
+    if call.precision.reduced:
+        q, k, v = _exact_when_rotated(q), _exact_when_rotated(k), v.to(torch.float8_e4m3fn).float()
+    q *= _magnitudes(q, (1 / 2, 1 / 8, 1 / 4), tokens=1)
+    k *= _magnitudes(k, (1, 1 / 2, 2), _SCALE_BLOCK)
+    v *= _magnitudes(v, (1, 4, 1 / 2), _SCALE_BLOCK)
+    return _arranged(call, q, k, v, generator, ragged=True)
+
+
+def scattered(call: Call, operands: Operands, device: torch.device) -> Operands:
+    """Copies on `device`, and an `out`. No two have the same strides, and NaN fills every gap.
+
+    `out` starts as NaN, since recycled memory could still hold an earlier check's right answer.
+    """
+    q, k, v = operands[:3]
+    out = q.new_full((*q.shape[:-1], call.head_dim_v), math.nan, dtype=output_dtype(call.dtype))
+    moved = Operands._make(None if x is None else x.to(device) for x in operands)
+    return moved._replace(
+        q=_padded(q.transpose(-3, -2), 0, device).transpose(-3, -2),
+        k=_padded(k, 16, device),
+        v=_padded(v, call.head_dim + 32, device),
+        out=_padded(out, 48, device),
     )
+
+
+def _padded(x: Tensor, gap: int, device: torch.device) -> Tensor:
+    channels = x.shape[-1]
+    whole = x.new_full((*x.shape[:-1], channels + gap), math.nan)
+    whole[..., :channels] = x
+    return whole.to(device)[..., :channels]
+
+
+def _normal(call: Call, generator: torch.Generator) -> list[Tensor]:
+    """Q, K and V as [B, S, H, D] in fp32. A paged cache has whole pages."""
+    page = call.page_size or 1
+    slots = -(-call.seqlen_k // page) * page
+    source: dict[str, Any] = {"generator": generator, "device": generator.device}
     q, k, v = (
         torch.randn(call.batch, *shape, dtype=torch.float32, **source)
         for shape in (
@@ -32,13 +74,44 @@ def operands(call: Call, device: torch.device, ragged: bool = False) -> Operands
     # A query that meets itself among the last keys makes an online softmax rescale late.
     peaks = min(_PEAKS, call.seqlen_q, call.seqlen_k)
     k[0, call.seqlen_k - peaks : call.seqlen_k] = q[0, -peaks:, :: call.group]
+    return [q, k, v]
+
+
+def _exact_when_rotated(x: Tensor) -> Tensor:
+    """16 signs in each 32 channels, which a Hadamard matrix turns into integers that e4m3 holds.
+
+    Those groups of channels cancel in pairs. The gfx950 rotation subtracts 2 / groups of their sum
+    from each, which at head dim 192 would leave thirds.
+    """
+    groups = x.unflatten(-1, (-1, 16, 2))
+    larger = groups.abs() > groups.flip(-1).abs()  # one of each two channels
+    groups = groups.sign() * larger
+    groups[..., 1::2, :, :] = -groups[..., :-1:2, :, :]
+    return groups.flatten(-3)
+
+
+def _magnitudes(x: Tensor, cycle: tuple[float, ...], tokens: int) -> Tensor:
+    """[B, S, H, 1]. The next sequence, head or run of `tokens` takes the next of the cycle."""
+    sequence, token, head = (torch.arange(n, device=x.device) for n in x.shape[:3])
+    place = sequence[:, None, None] + token[:, None] // tokens + head
+    return x.new_tensor(cycle)[place % len(cycle), None]
+
+
+def _arranged(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, generator: torch.Generator, ragged: bool
+) -> Operands:
+    """In the call's formats and packing, with every other tensor that it takes."""
+    source: dict[str, Any] = {"generator": generator, "device": q.device}
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, dtype=torch.float32, **source)
 
     extras = {}
     if call.varlen:
         q, extras["cu_seqlens_q"] = _packed(q, call.seqlen_q, ragged)
         if call.page_size:
             extras["cu_seqlens_k"] = _packed(k[:, :, :0], call.seqlen_k, ragged)[1]
-            places = torch.randperm(call.batch * slots // call.page_size, **source)
+            places = torch.randperm(call.batch * k.shape[1] // call.page_size, **source)
             k, v = (x.view(-1, call.page_size, *x.shape[2:])[places.argsort()] for x in (k, v))
             extras["block_table"] = places.view(call.batch, -1).int()
         else:
@@ -50,14 +123,23 @@ def operands(call: Call, device: torch.device, ragged: bool = False) -> Operands
         ("v_descale", call.kv_dtype, call.kv_heads),
     ):
         if dtype in FP8_DTYPES:
-            extras[name] = 0.5 + torch.rand(call.batch, heads, dtype=torch.float32, **source)
+            extras[name] = 0.5 + uniform(call.batch, heads)
     if call.alibi:
-        extras["alibi_slopes"] = 0.05 * torch.rand(call.heads, dtype=torch.float32, **source)
+        extras["alibi_slopes"] = 0.05 * uniform(call.heads)
+    if Feature.SINKS in call.extras:  # about as heavy as all the keys together
+        extras["sinks"] = math.log(call.seqlen_k) + 2 * uniform(call.heads)
+    if Feature.KEY_MASK in call.extras:
+        extras["key_mask"] = uniform(call.batch, call.seqlen_k) < 0.7
+    if Feature.SEQUSED_K in call.extras:
+        extras["seqused_k"] = extras["cu_seqlens_k"].diff() * 7 // 8
     return Operands(q.to(call.dtype), k.to(call.kv_dtype), v.to(call.kv_dtype), **extras)
 
 
 def _packed(x: Tensor, length: int, ragged: bool) -> tuple[Tensor, Tensor]:
-    """The batch's tokens end to end, and where each sequence starts."""
-    lengths = [length] * (len(x) - 1) + [length // 3 if ragged else length]
-    starts = list(accumulate(lengths, initial=0))
-    return x.flatten(0, 1)[: starts[-1]], torch.tensor(starts, dtype=torch.int32, device=x.device)
+    """The batch's tokens end to end, and where each sequence starts.
+
+    `ragged` makes every sequence but the first a third as long.
+    """
+    lengths = [length] + [length // 3 if ragged else length] * (len(x) - 1)
+    starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=x.device)
+    return torch.cat([each[:n] for each, n in zip(x, lengths, strict=True)]), starts

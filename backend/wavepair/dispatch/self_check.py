@@ -1,42 +1,62 @@
 """Runs a kernel on a small problem before its first use, and disables it if it is wrong."""
 
 import math
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
 from wavepair import paths
 from wavepair.core import settings, stats
-from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_output
+from wavepair.core.call import FP8_DTYPES, Call
 from wavepair.core.devices import Chip
 from wavepair.core.plan import Refusal
 from wavepair.dispatch import accuracy, samples
 
-# Each is at least twice what rounding alone gives on the samples. The LSE's is absolute.
-_LIMITS_16_BIT = {"output": 0.01, "worst row": 0.02, "LSE": 0.02}
-_LIMITS_FP8 = {"output": 0.12, "worst row": 0.35, "LSE": 0.6}
+
+class Errors(NamedTuple):
+    output: float  # relative L2
+    worst_row: float  # likewise
+    gain: float  # how far the worst head's output is scaled as a whole; rounding averages out of it
+    lse: float  # absolute
+
+
+_NAMES = "output", "worst row", "gain", "LSE"
+# Each is at least twice what rounding alone gives on the samples. In 8 bits that is the rounding
+# of P, and also that of K if a mean key is removed, which leaves keys that e4m3 does not hold.
+_LIMITS_16_BIT = Errors(0.012, 0.02, 0.012, 0.02)
+_LIMITS_8_BIT = Errors(0.07, 0.15, 0.02, 0.15)
+_LIMITS_SMOOTHED = Errors(0.1, 0.3, 0.02, 0.5)
 
 _lock = threading.Lock()
-_passed: set[tuple[str, Call, torch.device]] = set()
+_passed: set[tuple[str, str, Call, torch.device]] = set()  # by path, kernel, sample and device
 # A kernel that fails on one GPU is not trusted on the others of its kind.
 _disabled: dict[tuple[str, str, Chip], str] = {}
 
 
+def _new_lock() -> None:
+    """A child of a fork would wait for ever on a lock that one of its parent's threads held."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
 def why_disabled(name: str, call: Call) -> str | None:
     """For a call that the path of this name accepts."""
-    if _disabled and (path := paths.load_ours(name)):
+    if _disabled and (path := paths.load_checked(name)):
         return _disabled.get((name, path.kernel_name(call), call.chip))
     return None
 
 
 def is_due(name: str, call: Call, device: torch.device) -> bool:
-    return (
-        paths.load_ours(name) is not None
-        and (name, sample_of(call), device) not in _passed
-        and settings.self_check_is_on()
-    )
+    if not (settings.self_check_is_on() and (path := paths.load_checked(name))):
+        return False
+    return (name, path.kernel_name(call), sample_of(call), device) not in _passed
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -48,13 +68,13 @@ def is_capturing(device: torch.device) -> bool:
 
 def run(name: str, call: Call, device: torch.device) -> None:
     """Checks the kernel that would serve `call`. `why_disabled` then has the verdict."""
-    path = paths.load_ours(name)
+    path = paths.load_checked(name)
     assert path
     with _lock:  # a second thread waits for the verdict
         if why_disabled(name, call) or not is_due(name, call, device):
             return
+        kernel = path.kernel_name(call)
         if fault := find_fault(path, call, device):
-            kernel = path.kernel_name(call)
             _disabled[name, kernel, call.chip] = f"{kernel} failed its self-check: {fault}"
             stats.logger.error(
                 "wavepair: SELF-CHECK FAILED on %s (%s). The %s kernel %s is DISABLED in this "
@@ -62,7 +82,7 @@ def run(name: str, call: Call, device: torch.device) -> None:
                 *(device, call.chip.arch, name, kernel, fault),
             )
         else:
-            _passed.add((name, sample_of(call), device))
+            _passed.add((name, kernel, sample_of(call), device))
 
 
 def sample_of(call: Call) -> Call:
@@ -71,61 +91,69 @@ def sample_of(call: Call) -> Call:
     It has several tiles of queries and blocks of keys, and the last of each is partly filled.
     """
     left, right = call.window
+    # The Hopper kernel is built for the power of two that divides the group, and the page size.
+    group = 3 if call.group > 1 and call.group % 2 else math.gcd(call.group, 8)
+    page_size = call.page_size if call.page_size <= 256 else 128 + math.gcd(call.page_size, 128)
     return call._replace(
         layout="bshd",
         batch=2,
-        seqlen_q=403,
+        seqlen_q=403 // group | 1,
         seqlen_k=469,
         packed_queries=0,
-        heads=2,
-        kv_heads=2 if call.kv_heads == call.heads else 1,
-        page_size=min(call.page_size, 256),
-        scale=call.head_dim**-0.5 if call.scale > 0 else call.scale,
+        heads=2 * group,
+        kv_heads=2,
+        page_size=page_size,
+        scale=2.7 * call.head_dim**-0.5 if call.scale > 0 else call.scale,
         window=(150 if left >= 0 else -1, 40 if right >= 0 else -1),
         softcap=5.0 if call.softcap else 0.0,
     )
 
 
-def find_fault(path: paths.OurPath, call: Call, device: torch.device) -> str | None:
+def find_fault(path: paths.CheckedPath, call: Call, device: torch.device) -> str | None:
     """What is wrong with the kernel that would serve `call`, if anything is."""
-    for trial in path.trials(sample_of(call)):
-        # The reference stays on the CPU, where no BLAS library has to be started.
-        on_host = samples.operands(trial, torch.device("cpu"), ragged=True)
-        with _host_may_wait(device):
-            inputs = Operands._make(None if x is None else x.to(device) for x in on_host)
-            # Recycled memory could still hold an earlier check's right answer.
-            out = empty_output(trial, inputs).fill_(math.nan)
-            try:
-                plan = path.plan(trial)
-                assert not isinstance(plan, Refusal), plan
-                out, lse = plan.run(inputs._replace(out=out))
-                result = Result(out.cpu(), None if lse is None else lse.cpu())
-            except torch.OutOfMemoryError:  # says nothing about the kernel
-                raise
-            except Exception as error:  # loaders and compilers fail in many ways
-                # The runtime keeps a failed load's error, and torch's next launch raises it.
-                with suppress(RuntimeError):
-                    out.fill_(math.nan)
-                return f"it did not load or run ({type(error).__name__}: {error})"
-        if fault := _mismatch(trial, result, accuracy.exact(trial, on_host)):
-            return fault
+    for trial in trials(path, call):
+        try:
+            found = errors(path, trial, device)
+        except torch.OutOfMemoryError:  # says nothing about the kernel
+            raise
+        except Exception as error:  # loaders and compilers fail in many ways
+            # The runtime keeps a failed load's error, and torch's next launch raises it.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+            return f"it did not load or run ({type(error).__name__}: {error})"
+        for name, amount, limit in zip(_NAMES, found, limits(trial), strict=True):
+            if not amount <= limit:  # true of NaN too
+                return f"the error of its {name} is {amount:.2g}, and the limit is {limit}"
     return None
 
 
-def _mismatch(call: Call, result: Result, exact: Result) -> str | None:
-    fp8 = call.precision.reduced or call.kv_dtype in FP8_DTYPES
-    limits = _LIMITS_FP8 if fp8 else _LIMITS_16_BIT
-    errors = {
-        "output": accuracy.relative_error(result.out, exact.out),
-        "worst row": accuracy.relative_error(result.out, exact.out, dim=-1),
-    }
-    if call.return_lse:
-        assert result.lse is not None and exact.lse is not None
-        errors["LSE"] = (result.lse - exact.lse).abs().max().item()
-    for name, error in errors.items():
-        if not error <= limits[name]:  # true of NaN too
-            return f"the error of its {name} is {error:.2g}, and the limit is {limits[name]}"
-    return None
+def trials(path: paths.CheckedPath, call: Call) -> list[Call]:
+    sample = sample_of(call)
+    if path.kernel_name(sample) != path.kernel_name(call):  # AITER changes kernels at 128 queries
+        sample = sample._replace(seqlen_q=101 if call.seqlen_q <= 128 else 139)
+    return path.trials(sample)
+
+
+def limits(call: Call) -> Errors:
+    if call.precision.smooth_k:
+        return _LIMITS_SMOOTHED
+    return _LIMITS_8_BIT if call.precision.reduced or call.dtype in FP8_DTYPES else _LIMITS_16_BIT
+
+
+def errors(path: paths.CheckedPath, trial: Call, device: torch.device) -> Errors:
+    """Runs one trial. The reference stays on the CPU, where no BLAS library has to be started."""
+    on_host, plan = samples.hostile(trial), path.plan(trial)
+    assert not isinstance(plan, Refusal), plan
+    with _host_may_wait(device):
+        out, lse = plan.run(samples.scattered(trial, on_host, device))
+        out, lse = out.cpu(), None if lse is None else lse.cpu()
+    exact, exact_lse = accuracy.exact(trial, on_host)
+    lse_error = 0.0
+    if trial.return_lse:
+        assert lse is not None and exact_lse is not None
+        lse_error = (lse - exact_lse).abs().max().item()
+    whole, worst_row = (accuracy.relative_error(out, exact, dim) for dim in (None, -1))
+    return Errors(whole, worst_row, accuracy.gain_error(out, exact), lse_error)
 
 
 @contextmanager

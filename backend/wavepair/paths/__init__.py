@@ -19,8 +19,8 @@ class Path(Protocol):
         """Launches, compiles and allocates nothing: `explain` and routing call it too."""
 
 
-class OurPath(Path, Protocol):
-    """A path that runs this project's own kernels, which the self-check covers."""
+class CheckedPath(Path, Protocol):
+    """A path whose kernels the self-check covers."""
 
     def kernel_name(self, call: Call) -> str:
         """What serves an accepted call. A failed self-check disables everything of this name."""
@@ -35,9 +35,9 @@ def load(name: str) -> Path:
 
 
 @cache
-def load_ours(name: str) -> OurPath | None:
+def load_checked(name: str) -> CheckedPath | None:
     path = load(name)
-    return cast(OurPath, path) if hasattr(path, "trials") else None
+    return cast(CheckedPath, path) if hasattr(path, "trials") else None
 
 
 def plan(name: str, call: Call) -> Plan | Refusal:

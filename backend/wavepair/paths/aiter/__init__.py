@@ -10,10 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from wavepair.core import memory
-from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_lse, empty_output
-from wavepair.core.plan import FunctionPlan, Plan, Refusal
+from wavepair.core.call import (
+    FP8_DTYPES,
+    Call,
+    Feature,
+    Operands,
+    Result,
+    dtype_name,
+    empty_lse,
+    empty_output,
+)
+from wavepair.core.plan import BuildError, FunctionPlan, Plan, Refusal
 from wavepair.paths.aiter import limits, slots
 from wavepair.paths.aiter.installed import functions
 from wavepair.paths.aiter.installed import why_absent as why_absent
@@ -33,16 +43,56 @@ features = frozenset(
         Feature.DROPOUT,
         Feature.ALIBI,
         Feature.FP8_INPUTS,
+        Feature.SINKS,
+        Feature.SEQUSED_K,
     }
 )
 
 
 def plan(call: Call) -> Plan | Refusal:
-    kernel = "assembly" if limits.uses_assembly(call) else "ck"
-    return limits.why_not(call) or why_unavailable() or FunctionPlan(kernel, partial(run, call))
+    refusal = limits.why_not(call) or why_unavailable() or limits.why_not_this_release(call)
+    return refusal or FunctionPlan(kernel_name(call), partial(run, call))
+
+
+def kernel_name(call: Call) -> str:
+    """AITER builds a module for each set of types and features, on its first use."""
+    shape = f"{dtype_name(call.dtype)} {call.head_dim}/{call.head_dim_v}"
+    words = [shape, *sorted(call.features), *["return_lse"] * call.return_lse]
+    return f"{'assembly' if limits.uses_assembly(call) else 'ck'} [{', '.join(words)}]"
+
+
+def trials(sample: Call) -> list[Call]:
+    """With dropout there is no one right result."""
+    return [] if sample.dropout_p else [sample]
 
 
 def run(call: Call, operands: Operands) -> Result:
+    try:
+        result = _attend(call._replace(return_lse=limits.needs_lse(call)), operands)
+    # Releases up to 0.1.11 exit when a build fails. A process that only waited for that build
+    # finds no module.
+    except (RuntimeError, SystemExit, ImportError) as error:
+        if isinstance(error, RuntimeError) and "[aiter] build" not in str(error):
+            raise
+        raise BuildError(str(error)) from error
+    return result if operands.sinks is None else _with_sinks(result, operands.sinks)
+
+
+def _with_sinks(result: Result, sinks: Tensor) -> Result:
+    """Adds exp(sink) to each row's denominator, exp(LSE).
+
+    AITER's own `sink_ptr` is no use: its assembly kernels drop it without a word.
+    """
+    assert result.lse is not None
+    lse = result.lse.logaddexp(sinks[:, None])
+    kept = (result.lse - lse).exp().masked_fill(lse == -math.inf, 0)
+    return Result(result.out.mul_(kept.mT[..., None]), lse)
+
+
+def _attend(call: Call, operands: Operands) -> Result:
+    if operands.seqused_k is not None:  # the cache is paged, so only the lengths are read
+        starts_k = pad(operands.seqused_k.cumsum(0, dtype=torch.int32), (1, 0))
+        operands = operands._replace(cu_seqlens_k=starts_k)
     q, k, v = operands[:3]
     if not call.page_size:
         k, v = _addressable(k), _addressable(v)
@@ -67,7 +117,7 @@ def _addressable(x: Tensor) -> Tensor:
     that overlap, as those of an expanded tensor do, must be copied too.
     """
     row_bytes = x.stride(-3) * x.itemsize
-    in_reach = x.is_contiguous() or memory.span_bytes(x) + row_bytes < limits.OFFSET_LIMIT_BYTES
+    in_reach = x.is_contiguous() or memory.span_bytes(x) + row_bytes < limits.offset_limit()
     return memory.aligned(x) if in_reach and x.stride(-3) >= x.shape[-1] else memory.fresh_copy(x)
 
 
@@ -145,7 +195,9 @@ def _dense_as_varlen(call: Call, operands: Operands) -> Result:
 
 def _paged(call: Call, operands: Operands) -> Result:
     """`flash_attn_varlen_func(block_table=...)` is no use: it faults the GPU (ROCm/aiter#4455)."""
-    q, k, v, _, starts_q, starts_k, table, slopes = operands[:8]
+    q, k, v = operands[:3]
+    starts_q, starts_k = operands.cu_seqlens_q, operands.cu_seqlens_k
+    table, slopes = operands.block_table, operands.alibi_slopes
     assert table is not None and starts_q is not None and starts_k is not None
     out = empty_output(call, operands._replace(out=_direct_out(operands)))
     lse = empty_lse(q) if call.return_lse else None

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +28,11 @@ def why_absent() -> str | None:
     return None
 
 
+def version() -> str | None:
+    """None for a checkout that was never installed. Imports nothing."""
+    return next((each.version for each in metadata.distributions(name="amd-aiter")), None)
+
+
 @cache
 def why_unavailable() -> str | None:
     """Why this process cannot use AITER's attention functions, or None if it can."""
@@ -35,7 +40,7 @@ def why_unavailable() -> str | None:
         return reason
     try:
         mha = functions()
-    except Exception as error:  # its import builds extensions, and fails in many ways
+    except (Exception, SystemExit) as error:  # its import builds extensions, and fails in many ways
         return f"importing AITER failed: {error!r}"
     if not getattr(mha, "ENABLE_CK", True):
         return "AITER was built without CK, and then drops the soft cap and the rounding"

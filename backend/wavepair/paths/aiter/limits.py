@@ -1,13 +1,21 @@
 """The calls that AITER would refuse, abort on or answer wrongly."""
 
+from functools import cache
+
 import torch
+from torch.torch_version import TorchVersion
 
 from wavepair.core.call import FP8_DTYPES, Call, Feature
 from wavepair.core.devices import Chip
+from wavepair.paths.aiter import installed
 
-OFFSET_LIMIT_BYTES = 1 << 32
+_OFFSET_LIMIT_BYTES = 1 << 32
+_OLD_OFFSET_LIMIT_BYTES = 1 << 31
+_TRUSTED_FROM = "0.1.14"
+_SOFTCAPS = 2**-10, 2**10  # a tanh made of exponentials errs by about cap * 2^-23 in each logit
+_FLOAT32 = torch.finfo(torch.float32)
 _FP8_DTYPE = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
-_ASSEMBLY_FEATURES = Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.FP8_INPUTS
+_ASSEMBLY_FEATURES = Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.FP8_INPUTS, Feature.SINKS
 
 
 def check_chip(chip: Chip) -> str | None:
@@ -22,6 +30,42 @@ def why_not(call: Call) -> str | None:
     return _unsupported(call) or _known_fault(call)
 
 
+def why_not_this_release(call: Call) -> str | None:
+    """A call does not tell how large its pool is, or whether its descales differ by head."""
+    if not _is_old():
+        return None
+    release = f"AITER {installed.version() or 'of unknown version'}"
+    if call.dtype in FP8_DTYPES:  # up to 0.1.10
+        fault = "may read one descale for all heads"
+    elif call.page_size:  # ROCm/aiter#2893, fixed in 0.1.13; ROCm/aiter#3032, fixed in 0.1.14
+        fault = "may overflow its offsets into a paged cache, or read past the page list"
+    elif _largest_tensor_bytes(call) >= _OLD_OFFSET_LIMIT_BYTES:  # ROCm/aiter#1957
+        fault = "may overflow its offsets into a tensor of 2 GiB or more"
+    else:
+        return None
+    return f"{release} {fault}; install {_TRUSTED_FROM} or later"
+
+
+def offset_limit() -> int:
+    """The bytes that a strided view may span."""
+    return _OLD_OFFSET_LIMIT_BYTES if _is_old() else _OFFSET_LIMIT_BYTES
+
+
+@cache
+def _is_old() -> bool:
+    return TorchVersion(installed.version() or "0") < _TRUSTED_FROM
+
+
+def _largest_tensor_bytes(call: Call) -> int:
+    rows = max(call.all_queries * call.heads, call.batch * call.seqlen_k * call.kv_heads)
+    return rows * call.head_dim * call.dtype.itemsize
+
+
+def needs_lse(call: Call) -> bool:
+    """Sinks are applied afterwards, by way of the LSE."""
+    return call.return_lse or Feature.SINKS in call.extras
+
+
 def uses_assembly(call: Call) -> bool:
     return (
         call.dtype in (torch.bfloat16, *FP8_DTYPES)
@@ -32,6 +76,12 @@ def uses_assembly(call: Call) -> bool:
 
 
 def _unsupported(call: Call) -> str | None:
+    if Feature.SEQUSED_K in call.extras and not call.page_size:
+        return "no support for seqused_k without a block_table"
+    if call.scale > _FLOAT32.max / 2:  # it is multiplied by log2(e)
+        return "softmax_scale is outside the range of fp32"
+    if call.softcap and not _SOFTCAPS[0] <= call.softcap <= _SOFTCAPS[1]:
+        return "softcap must be from 2^-10 to 2^10"
     if call.dtype in FP8_DTYPES:
         return _unsupported_fp8(call)
     if call.dtype not in (torch.bfloat16, torch.float16):
@@ -53,8 +103,8 @@ def _unsupported(call: Call) -> str | None:
 def _unsupported_fp8(call: Call) -> str | None:
     if call.dtype != _FP8_DTYPE[call.chip.arch]:
         return f"FP8 on {call.chip.arch} is {_FP8_DTYPE[call.chip.arch]}, not {call.dtype}"
-    if call.return_lse:
-        return "no support for return_lse with FP8 inputs"
+    if needs_lse(call):
+        return "no support for return_lse or sinks with FP8 inputs"
     if call.rounding != "rtne":
         return f"no support for rounding={call.rounding!r} with FP8 inputs"
     if call.head_dim != 128 or not uses_assembly(call):
@@ -75,13 +125,13 @@ def _known_fault(call: Call) -> str | None:
         return "it drops a window_size that is wider than the keys but narrower than the queries"
     if not call.varlen and call.seqlen_q > call.seqlen_k and (call.causal or right > 0):
         return "its kernels disagree on rows that see no keys"
-    if call.alibi and call.causal and call.return_lse:
+    if call.alibi and call.causal and needs_lse(call):
         return "its causal alibi_slopes shift each row's scores, and so the LSE"
     # FP8 keys may be repeated for every query head, and FP8 queries have a 16-bit output.
     key_bytes = call.heads if call.dtype in FP8_DTYPES else 2 * call.kv_heads
     if (
         max(call.seqlen_q * 2 * call.heads, call.seqlen_k * key_bytes) * call.head_dim
-        >= OFFSET_LIMIT_BYTES
+        >= _OFFSET_LIMIT_BYTES
     ):
         return "a sequence of 4 GB or more overflows its 32-bit offsets"
     return None

@@ -40,4 +40,5 @@ def kernel_name(call: Call) -> str:
 def trials(sample: Call) -> list[Call]:
     """One compute unit takes every tile whole. Many split long rows, which are then combined."""
     one, many = (replace(sample.chip, compute_units=units) for units in (1, 64))
-    return [sample._replace(chip=one), sample._replace(chip=many, seqlen_q=37, seqlen_k=2099)]
+    long_rows = sample._replace(chip=many, batch=1, seqlen_q=29, seqlen_k=2099)
+    return [sample._replace(chip=one), long_rows]
