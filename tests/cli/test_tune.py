@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair.cli import machine, tune, workloads
+from wavepair.cli import machine, main, tune, workloads
 from wavepair.cli.machine import Machine
 from wavepair.core.devices import Chip
 from wavepair.dispatch import tuning_file
@@ -114,3 +115,39 @@ def test_by_default_every_shape_has_a_route_of_its_own(default_file, command, mo
     assert (
         status == 0 and len(tuning_file.read(default_file).routes) == len(report["workloads"]) > 7
     )
+
+
+@pytest.fixture
+def instant(monkeypatch):
+    measurement = tune.Measurement({"hip": 2.0, "torch": 1.0}, "hip", {})
+    monkeypatch.setattr(tune, "measure", lambda *arguments: measurement)
+
+
+def test_runs_at_the_same_time_lose_no_route(default_file, instant):
+    runs = [["tune", *(f"1x{heads}x{n}" for n in range(1, 11))] for heads in range(1, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(main.main, runs)) == [0] * 4
+    assert len(tuning_file.read(default_file).routes) == 40
+    assert list(default_file.parent.iterdir()) == [default_file]
+
+
+def test_a_tilde_is_the_home_folder(default_file, instant, command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert command("tune", "1x1x16", "--output=~/t.toml")[0] == 0
+    assert sorted(map(str, Path().rglob("*"))) == ["home", "home/t.toml"]
+
+
+def test_what_a_killed_writer_left_is_cleared(default_file, instant, command):
+    default_file.parent.mkdir()
+    default_file.with_name(f".{default_file.name}.partial").write_text("format = ")
+    assert command("tune", "1x1x16")[0] == 0
+    assert list(default_file.parent.iterdir()) == [default_file]
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff\n# to be tuned\n"])
+def test_an_empty_file_has_no_routes(default_file, instant, command, text, caplog):
+    default_file.parent.mkdir()
+    default_file.write_text(text)
+    assert wavepair.explain(*normal_inputs(16, 16)).path == "hip" and not caplog.messages
+    assert command("tune", "1x1x16")[0] == 0 and len(tuning_file.read(default_file).routes) == 1

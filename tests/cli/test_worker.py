@@ -1,6 +1,9 @@
 """Child processes that fault, hang, raise and print."""
 
 import os
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -32,3 +35,51 @@ def test_a_hang_is_reported_and_ended():
 def test_an_exception_is_reported_by_name():
     with Worker(60) as worker, pytest.raises(ChildError, match="ValueError: invalid literal"):
         worker.call(int, "x")
+
+
+BUILD = """
+import os, time
+open({lock!r}, "x").close()
+try:
+    time.sleep(600)
+finally:
+    os.remove({lock!r})
+"""
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def test_a_build_that_runs_out_of_time_removes_its_lock(tmp_path):
+    """As AITER's does, if it is interrupted and not killed."""
+    with Worker(60) as worker:
+        worker.call(os.getpid)
+        worker._time_limit = 1
+        with pytest.raises(ChildError, match="no answer"):
+            worker.call(exec, BUILD.format(lock=str(tmp_path / "lock")))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_child_that_ignores_the_interrupt_is_killed(monkeypatch):
+    monkeypatch.setattr("wavepair.cli.worker._GRACE_SECONDS", 0.1)
+    with Worker(60) as worker:
+        child = worker.call(os.getpid)
+        worker.call(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
+
+
+@pytest.mark.slow
+def test_a_command_that_is_killed_leaves_no_lock_and_no_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t")  # a socket's path must be short
+    build = BUILD.format(lock=str(folder / "lock"))
+    program = f"from wavepair.cli.worker import Worker; w = Worker(600); w.call(exec, {build!r})"
+    environment = os.environ | {"TMPDIR": str(folder)}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment) as command:
+        started = eventually((folder / "lock").exists)
+        command.kill()
+    assert started and eventually(lambda: not list(folder.iterdir()))

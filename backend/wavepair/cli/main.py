@@ -84,13 +84,18 @@ def _parser() -> argparse.ArgumentParser:
             help="from fp32 to bf16, on gfx942 (default: %(default)s)",
         )
     add = parsers["bench"].add_argument
-    add("--tensors", type=Path, metavar="FILE", help="captured q, k and v, in .pt or .safetensors")
+    add("--tensors", type=_path, metavar="FILE", help="captured q, k and v, in .pt or .safetensors")
     add("--layout", type=str.lower, choices=LAYOUTS, default="bshd", help="of the captured tensors")
-    add("--plot", type=Path, metavar="FILE", help="draw speed and error; .png, .svg or .pdf")
+    add("--plot", type=_path, metavar="FILE", help="draw speed and error; .png, .svg or .pdf")
     parsers["tune"].add_argument(
-        "--output", type=Path, metavar="FILE", help="default: the tuning file that calls read"
+        "--output", type=_path, metavar="FILE", help="default: the tuning file that calls read"
     )
     return parser
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ~ in `--output=~/file` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def _seconds(text: str) -> float:

@@ -35,7 +35,7 @@ def run(options: Namespace) -> dict[str, Any]:
             raise ValueError("tune needs a GPU; the simulator's timings say nothing about one")
         chosen = _workloads(options, here)
         path = _destination(options.output, here)
-        routes = _earlier_routes(path, here)
+        _earlier_routes(path, here)  # refuses before any timing
         notes = {"gpu": here.name, "date": str(date.today())}
         notes |= {name: version for name, version in here.versions.items() if version}
 
@@ -52,8 +52,9 @@ def run(options: Namespace) -> dict[str, Any]:
                 {"name": name, "shipped": measurement.shipped, **(vars(route) if route else {})}
             )
             if route:  # saved at once, so that an interrupted run keeps what it measured
-                routes = [*(other for other in routes if other != route), route]
-                tuning_file.write(path, Tuning(tuning.gpu_of(here.chip), notes, routes))
+                with tuning_file.locked(path):  # another run may have added routes meanwhile
+                    kept = [other for other in _earlier_routes(path, here) if other != route]
+                    tuning_file.write(path, Tuning(tuning.gpu_of(here.chip), notes, [*kept, route]))
     in_use = tuning.file_in_use(settings.tuning_file(), here.chip)
     return {
         "machine": here.summary(),
@@ -141,7 +142,7 @@ def _destination(output: Path | None, here: Machine) -> Path:
 
 def _earlier_routes(path: Path, here: Machine) -> list[Route]:
     """They are kept. A file that cannot be added to is never overwritten."""
-    earlier = tuning.load(path, here.chip) if path.exists() and path.stat().st_size else None
+    earlier = tuning.load(path, here.chip) if path.exists() else None
     if isinstance(earlier, str):
         raise ValueError(f"{earlier}; remove it, or name another file with --output")
     return earlier.routes if earlier else []

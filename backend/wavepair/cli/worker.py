@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from multiprocessing.util import get_temp_dir
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +18,7 @@ T = TypeVar("T")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["wavepair.cli.main"])
 _LAST_LINES = 3
+_GRACE_SECONDS = 5  # between the interrupt and the kill
 _EXIT_SECONDS = 10  # a process that is stuck in the driver may never end
 
 
@@ -56,8 +59,8 @@ class Worker:
         """Fails the call in progress. Any thread may do this."""
         if (child := self._child) is not None:
             with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it has started
-            child.kill()
+                _end_group(child.pid, child.sentinel)
+            child.kill()  # if it has not yet made its group
 
     def _stop(self) -> None:
         self.kill()
@@ -69,8 +72,11 @@ class Worker:
 
     def _start(self) -> None:
         self._pipe, theirs = _context.Pipe()
-        self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
-        child = _context.Process(target=_serve, args=(theirs, dict(os.environ), self._log.name))
+        # It has no name, so a command that is killed leaves nothing behind.
+        self._log = tempfile.TemporaryFile("r", errors="replace")  # noqa: SIM115
+        log = f"/proc/{os.getpid()}/fd/{self._log.fileno()}"
+        arguments = theirs, dict(os.environ), log, get_temp_dir()
+        child = _context.Process(target=_serve, args=arguments)
         child.start()
         theirs.close()
         self._child = child
@@ -88,26 +94,44 @@ def one_line(error: BaseException | str) -> str:
     return " ".join(text.split())
 
 
-def _serve(pipe: Connection, environment: dict[str, str], log: str) -> None:
+def _end_group(leader: int, *sentinels: int) -> None:
+    """Ends a child and any compiler that it has started. The wait ends early on a sentinel.
+
+    It is interrupted first: AITER removes its build lock only as an exception passes, and a lock
+    that is left behind can hang the next process that needs that module.
+    """
+    os.killpg(leader, signal.SIGINT)
+    try:
+        wait(sentinels, _GRACE_SECONDS)
+    finally:
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _serve(pipe: Connection, environment: dict[str, str], log: str, sockets: str) -> None:
     os.setsid()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    watcher = threading.Thread(target=_end_with_parent, args=[sockets], daemon=True)
+    watcher.start()
     os.environ.clear()
     os.environ.update(environment)
     # Drivers and libraries print on both streams, which would spoil `--json`.
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    while True:
-        function, arguments = pipe.recv()
-        try:
-            pipe.send((None, function(*arguments)))
-        except Exception as error:
-            pipe.send((one_line(error), None))
+    with suppress(EOFError, ConnectionError):  # the command has been killed
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                pipe.send((None, function(*arguments)))
+            except Exception as error:
+                pipe.send((one_line(error), None))
+    watcher.join()
 
 
-def _end_with_parent() -> None:
-    """Nothing is left holding the GPU if the command itself is killed."""
+def _end_with_parent(sockets: str) -> None:
+    """If the command is killed, nothing is left holding the GPU, nor the fork server's folder."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
-    os.killpg(0, signal.SIGKILL)
+    shutil.rmtree(sockets, ignore_errors=True)
+    _end_group(os.getpid())

@@ -79,7 +79,7 @@ def file_in_use(setting: str, chip: Chip) -> Path | None:
 def load(path: Path, chip: Chip) -> tuning_file.Tuning | str:
     """The file's contents, or why it is ignored. A file with a mistake in it raises."""
     try:
-        tuning = tuning_file.read(path)
+        tuning = tuning_file.read(path) or tuning_file.Tuning(gpu_of(chip), {}, [])
     except tuning_file.NewerFormatError as error:
         return str(error)
     if tuning.gpu != gpu_of(chip):

@@ -1,14 +1,16 @@
-"""Reads and writes the file of measured routes. docs/command-line.md describes the format.
+"""Reads and writes the file of measured routes. docs/reference/tuning-file.md has the format.
 
 Users keep these files, so format 1 is frozen: no key or value may be removed or change its
 meaning, and a new key needs a default that means what its absence means today.
 """
 
 import codecs
+import fcntl
 import json
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,10 +74,12 @@ class Tuning(NamedTuple):
     routes: list[Route]
 
 
-def read(path: Path) -> Tuning:
+def read(path: Path) -> Tuning | None:
+    """None for a file with nothing in it."""
     try:
         # Every key and every value is lower-case, so this is all that letter case needs.
-        return _parse(config.tomllib.loads(_decode(path.read_bytes()).lower()))
+        document = config.tomllib.loads(_decode(path.read_bytes()).lower())
+        return _parse(document) if document else None
     except OSError as error:
         raise TuningFileError(f"tuning file {path}: {error.strerror}") from None
     except ValueError as error:
@@ -83,8 +87,21 @@ def read(path: Path) -> Tuning:
         raise kind(f"tuning file {path}: {error}") from None
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other writers out. It creates the file, empty, if there is none."""
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # The writer that we waited for has put a new file in this one's place.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield
+                return
+
+
 def write(path: Path, tuning: Tuning) -> None:
-    """A reader sees the old file or the new one, whole, even after a crash."""
+    """Under `locked`. A reader sees the old file or the new one, whole, even after a crash."""
     tables = [("[gpu]", vars(tuning.gpu)), ("[notes]", tuning.notes)]
     tables += [("[[route]]", vars(route)) for route in tuning.routes]
     lines = [_HEADER, f"format = {FORMAT}"]
@@ -92,8 +109,8 @@ def write(path: Path, tuning: Tuning) -> None:
         lines += ["", heading, *(f"{key} = {_toml(value)}" for key, value in table.items())]
 
     path = path.resolve()  # a link keeps pointing at the file
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # a killed writer's
     try:
         with partial.open("x", encoding="utf-8") as file:
             file.write("\n".join(lines) + "\n")
@@ -101,9 +118,10 @@ def write(path: Path, tuning: Tuning) -> None:
             os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    partial.replace(path)  # from here on, that name may be the next writer's
 
 
 def _toml(value: Any) -> str:
