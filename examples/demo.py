@@ -1,6 +1,6 @@
 """Runs a Wan transformer and real activations through wavepair's diffusers plugin.
 
-Uses the GPU if there is one, and otherwise runs the MI300X binary in the simulator.
+Uses the GPU if there is one, and otherwise the MI300X and MI355X binaries in the simulator.
 Run it from the repository's root: `python -m examples.demo`.
 """
 
@@ -22,28 +22,36 @@ from wavepair.plugins.diffusers import enable
 
 # We fail if our error exceeds that of PyTorch's own bf16 attention by more than this factor.
 TOLERANCE = 2
+CHIPS = {"gfx942": "MI300X", "gfx950": "MI355X"}
 
 
 def main() -> None:
     arguments = parse_arguments()
-    if torch.cuda.is_available() and not os.environ.get("WAVEPAIR_SIMULATE"):
-        device = "cuda"
-        print(f"Running on {torch.cuda.get_device_name()}.")
-    else:
-        device = "cpu"
-        arch = os.environ["WAVEPAIR_SIMULATE"] = os.environ.get("WAVEPAIR_SIMULATE") or "gfx942"
-        print(f"Running the {arch} machine code in the simulator, on the CPU.")
     captured = real_activations(arguments)
-
-    print("Errors are relative L2 against float64; `torch` is PyTorch's own attention in bf16.\n")
-    print(f"{'':48}{'served by':12}{'error':>10}{'torch':>10}")
-    passed = [report("Wan transformer, 2 blocks, random weights", partial(run_wan, device))]
-    for layer, heads in captured.items():
-        heads = heads.first(arguments.tokens).padded().ungrouped()
-        label = f"SmolLM2 layer {layer}, 3 heads, {arguments.tokens} tokens"
-        passed.append(report(label, partial(run_attention, heads, device)))
+    print("Errors are relative L2 against float64; `torch` is PyTorch's own attention in bf16.")
+    simulated = os.environ.get("WAVEPAIR_SIMULATE", "").strip().lower()
+    passed = []
+    if torch.cuda.is_available() and not simulated:
+        passed += run_all(torch.cuda.get_device_name(), "cuda", captured, arguments.tokens)
+    else:
+        for arch in [simulated] if simulated else CHIPS:
+            os.environ["WAVEPAIR_SIMULATE"] = arch
+            title = f"{CHIPS.get(arch, arch)} machine code, in the simulator"
+            passed += run_all(title, "cpu", captured, arguments.tokens)
     if not all(passed):
         sys.exit(f"\nFAILED: an error is more than {TOLERANCE} times PyTorch's.")
+
+
+def run_all(
+    title: str, device: str, captured: dict[int, activations.Activations], tokens: int
+) -> list[bool]:
+    print(f"\n{title:48}{'served by':14}{'error':>10}{'torch':>10}")
+    passed = [report("Wan transformer, 2 blocks, random weights", partial(run_wan, device))]
+    for layer, heads in captured.items():
+        heads = heads.first(tokens).padded().ungrouped()
+        label = f"SmolLM2 layer {layer}, 3 heads, {tokens} tokens"
+        passed.append(report(label, partial(run_attention, heads, device)))
+    return passed
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,7 +101,7 @@ def report(label: str, run: Callable[[torch.dtype, str], Tensor]) -> bool:
     paths = " ".join(f"{path} x{n}" for path, n in (Counter(wavepair.stats()) - before).items())
     exact = run(torch.float64, "native")
     ours, stock = (((x - exact).norm() / exact.norm()).item() for x in results)
-    print(f"{label:48}{paths:12}{ours:10.2e}{stock:10.2e}", flush=True)
+    print(f"  {label:46}{paths:14}{ours:10.2e}{stock:10.2e}", flush=True)
     return ours <= TOLERANCE * stock
 
 
