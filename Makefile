@@ -2,14 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+OLDER_RELEASES := $(addprefix .cache/releases/,sglang-0.5.23 vllm-0.33.0 vllm-0.34.0)
 
 .PHONY: demo test quick lint kernels clean
 .SILENT: .venv/created .venv/installed .venv-sglang/installed .venv-vllm/installed .cache/hip
+.SILENT: $(OLDER_RELEASES)
 
 demo: kernels
 	$(BIN)/python -m examples.demo $(ARGS)
 
-test: lint kernels .venv-sglang/installed .venv-vllm/installed .cache/hip
+test: lint kernels .venv-sglang/installed .venv-vllm/installed $(OLDER_RELEASES) .cache/hip
 	$(PYTEST) $(ARGS)
 
 quick: lint kernels
@@ -19,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror kernels/*/*
+	$(BIN)/clang-format --dry-run --Werror $$(find kernels -type f)
 
 kernels: .venv/installed
 	$(BIN)/python -m toolchain
@@ -59,6 +61,16 @@ install = $(1)/bin/python -m pip install --quiet \
 	$(call install,.venv-$*) --no-compile --no-warn-conflicts -r $<
 	.venv-$*/bin/python -m pip install --quiet --no-compile --no-deps $(WHEEL) torchvision==0.28.0
 	touch $@
+
+# An older release is only its own files, laid over that layer. Its large ones are GPU binaries.
+.cache/releases/sglang-0.5.23: ALSO := orjson
+$(OLDER_RELEASES): | .venv/installed
+	echo "Setting up $@"
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial \
+		$(subst -,==,$(@F)) $(ALSO)
+	find $@.partial -type f -size +2M -delete
+	mv $@.partial $@
 
 # The real HIP runtime, for one test. Without micromamba that test skips.
 .cache/hip:

@@ -14,6 +14,7 @@ from tests.support import amd
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+RELEASES = ROOT / ".cache" / "releases"
 # SGLang listens on every interface whatever --host says, so nothing runs on the real network.
 ISOLATED = ["unshare", "--net", "--map-root-user"]
 QUIET_AND_LOCAL = {
@@ -49,18 +50,19 @@ class Run(NamedTuple):
         }
 
 
-def run(framework, program, *arguments, settings=(), aiter=False, **conversation):
+def run(framework, program, *arguments, settings=(), aiter=False, release=None, **conversation):
     """Runs `program` from the framework's environment, with AITER's stand-in there if `aiter`.
 
-    `conversation` is for `session.py`.
+    `release` is an older one, to lay over that environment's. `conversation` is for `session.py`.
     """
     executable = ROOT / f".venv-{framework}" / "bin" / program
-    if not executable.exists():
+    layers = [RELEASES / f"{framework}-{release}"] if release else []
+    if not all(path.exists() for path in (executable, *layers)):
         pytest.skip(f"no environment for {framework}; `make test` builds one")
     if subprocess.run(" ".join([*ISOLATED, "true"]), shell=True, capture_output=True).returncode:
         pytest.skip("this machine does not let `unshare` make a network namespace")
     inherited = {name: value for name, value in os.environ.items() if "WAVEPAIR" not in name}
-    folders = [HERE / "cpu", ROOT, *([amd.STAND_INS] if aiter else [])]
+    folders = [HERE / "cpu", ROOT, *layers, *([amd.STAND_INS] if aiter else [])]
     inherited["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     finished = subprocess.run(
         [*ISOLATED, sys.executable, HERE / "session.py"],

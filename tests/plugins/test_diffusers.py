@@ -1,19 +1,29 @@
 """The diffusers plugin, in the real package."""
 
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import ContextParallelConfig, UniPCMultistepScheduler, WanPipeline
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers import (
+    ContextParallelConfig,
+    FluxControlNetModel,
+    FluxTransformer2DModel,
+    LTXVideoTransformer3DModel,
+    UniPCMultistepScheduler,
+    WanPipeline,
+)
+from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 import wavepair
 from examples import activations, small_wan
 from tests.plugins import ranks
 from tests.support.activations import real_activations
 from tests.support.reference import normal_inputs, relative_error
+from wavepair.plugins import integration
 from wavepair.plugins.diffusers import enable
 
 BF16_ROUNDING = 4e-3
@@ -68,6 +78,45 @@ def test_no_argument_is_dropped(gfx942, served_by, shape, options, path):
     assert relative_error(ours, exact) < BF16_ROUNDING
 
 
+def test_two_latents_share_one_prompt(gfx942, served_by):
+    model, inputs = small_wan.transformer(layers=1).bfloat16(), small_wan.inputs(1, 8, 9)
+    inputs = {name: x.bfloat16() for name, x in inputs.items()}
+    inputs["hidden_states"] = torch.cat([inputs["hidden_states"], -inputs["hidden_states"]])
+    with torch.no_grad():
+        stock = model(**inputs).sample
+        enable(model)
+        with served_by(hip=2):
+            assert relative_error(model(**inputs).sample, stock) < 3 * BF16_ROUNDING
+
+
+@pytest.mark.parametrize(
+    "shapes",  # of q, k and v, as (batch, heads)
+    [
+        ((1, 2), (2, 2), (2, 2)),
+        ((2, 2), (1, 2), (2, 2)),
+        ((2, 1), (2, 2), (1, 2)),
+        ((1, 2), (1, 1), (1, 2)),
+    ],
+)
+def test_inputs_broadcast_as_in_sdpa(gfx942, served_by, shapes):
+    tensors = normal_inputs(5, 9, batch=2, heads=2)
+    with served_by(hip=1):
+        ours, exact = both(*(x[:b, :, :h] for x, (b, h) in zip(tensors, shapes, strict=True)))
+    assert ours.shape == exact.shape and relative_error(ours, exact) < BF16_ROUNDING
+
+
+@pytest.mark.parametrize(("path", "dim"), [("aiter", 128), ("", 64)], ids=["off", "not ours"])
+@pytest.mark.parametrize("mask", [None, torch.arange(9)[None] < 7], ids=["plain", "masked"])
+def test_a_call_that_is_handed_back_is_the_stock_call(
+    gfx942, monkeypatch, served_by, path, dim, mask
+):
+    monkeypatch.setenv("WAVEPAIR_PATH", path)
+    tensors, options = normal_inputs(5, 9, heads=2, dim=dim), {"attn_mask": mask, "scale": 0.3}
+    with served_by(framework=1):
+        ours = dispatch_attention_fn(*tensors, backend="wavepair", **options)
+    assert torch.equal(ours, dispatch_attention_fn(*tensors, **options))
+
+
 def test_dropout_and_the_lse_are_passed_on():
     q, k, v = normal_inputs(5, 9, heads=2)
     assert relative_error(*both(q, k, v, dropout_p=0.5)) > 0.1
@@ -107,13 +156,37 @@ def test_autocast_casts_as_it_would_for_sdpa(gfx942, served_by):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_has_no_graph_break(served_by):
-    model = small_wan.transformer(layers=1)
+def test_a_compiled_model_has_no_graph_break(gfx942, served_by):
+    model = small_wan.transformer(layers=1).bfloat16()
     enable(model)
     eager = step(model)
     model.compile(fullgraph=True, backend="eager")
-    with served_by(torch=2):
+    with served_by(hip=2):
         torch.testing.assert_close(step(model), eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dim", "mask", "compiler"),
+    [(128, torch.zeros(5, 9).bfloat16(), "inductor"), (64, None, "aot_eager")],
+    ids=["a float mask", "another head dim"],
+)
+def test_a_compiled_call_that_is_handed_back_is_counted_and_refused_in_strict_mode(
+    gfx942, monkeypatch, served_by, dim, mask, compiler
+):
+    backend = AttentionBackendName("wavepair")
+    q, k, v = (x.requires_grad_() for x in normal_inputs(5, 9, heads=2, dim=dim))
+
+    @torch.compile(fullgraph=True, backend=compiler)
+    def attend():
+        return dispatch_attention_fn(q, k, v, mask, backend=backend)
+
+    with served_by(framework=3):
+        outputs = [attend() for _ in range(3)]
+    torch.testing.assert_close(outputs[2], dispatch_attention_fn(q, k, v, mask))
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    with pytest.raises(wavepair.UnsupportedCallError):
+        attend()
 
 
 def test_bad_arguments_are_named(monkeypatch):
@@ -136,7 +209,9 @@ def test_bad_arguments_are_named(monkeypatch):
         ("last_steps=1,layer=0", "--88 --88 ----"),
     ],
 )
-def test_chosen_calls_stay_in_16_bits(monkeypatch, precisions, setting, expected):
+def test_chosen_calls_stay_in_16_bits(monkeypatch, caplog, setting, expected):
+    asked = []
+    monkeypatch.setattr(integration, "attend", lambda *call: asked.append(call[-1]["precision"]))
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     pipeline = WanPipeline(None, None, None, scheduler, small_wan.transformer())
@@ -151,7 +226,48 @@ def test_chosen_calls_stay_in_16_bits(monkeypatch, precisions, setting, expected
             num_inference_steps=3,
             guidance_scale=1,
         )
-    assert precisions() == expected.replace(" ", "") * 2
+    assert "".join("8" if x == "fp8" else "-" for x in asked) == expected.replace(" ", "") * 2
+    assert "WAVEPAIR_KEEP_16BIT" not in caplog.text
+
+
+def flux(kind=FluxTransformer2DModel):
+    sizes = {"attention_head_dim": 8, "num_attention_heads": 1, "joint_attention_dim": 8}
+    return kind(num_layers=2, num_single_layers=3, pooled_projection_dim=8, **sizes)
+
+
+def backends(model):
+    layers = (x for x in model.named_modules() if hasattr(x[1], "processor"))
+    return {name: layer.processor._attention_backend for name, layer in layers}
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("layer=56", "layer=56 goes past the last layer, which is 2"),
+        ("layer=0", "layer=0 applies in each of single_transformer_blocks, transformer_blocks"),
+        ("cross", "cross matches nothing"),
+    ],
+)
+def test_a_setting_says_what_it_did_not_match(monkeypatch, caplog, setting, said):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
+    enable(flux(), "fp8")
+    assert said in caplog.text
+
+
+def test_cross_attention_is_found_in_a_model_that_does_not_mark_it(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "cross")
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 8, "cross_attention_dim": 8}
+    model = LTXVideoTransformer3DModel(num_layers=1, caption_channels=8, **sizes)
+    enable(model, "fp8")
+    assert list(backends(model).values()) == ["wavepair_fp8", "wavepair"]
+
+
+def test_a_pipelines_controlnet_is_enabled_and_what_is_left_is_named(caplog):
+    models = {"transformer": flux(), "controlnet": flux(FluxControlNetModel), "prior": flux()}
+    enable(SimpleNamespace(components=models))
+    assert set(backends(models["controlnet"]).values()) == {"wavepair"}
+    assert set(backends(models["prior"]).values()) == {None}
+    assert "leaves the prior's FluxAttnProcessor layers" in caplog.text
 
 
 @pytest.mark.slow
@@ -178,10 +294,11 @@ def context_parallel_steps():
 
 
 @pytest.mark.slow
-def test_the_demo_runs_offline_from_saved_activations(tmp_path):
-
-    activations.save({12: real_activations(12, 300)}, tmp_path / "saved")
-    command = [sys.executable, "-m", "examples.demo", "--tokens=300", "--activations"]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "WAVEPAIR_SIMULATE": "gfx942"}
+def test_the_demo_shows_both_chips_offline_from_saved_activations(tmp_path):
+    activations.save({12: real_activations(12, 130)}, tmp_path / "saved")
+    command = [sys.executable, "-m", "examples.demo", "--tokens=130", "--activations"]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([*command, tmp_path / "saved"], text=True, env=environment)
-    assert "hip x4" in printed and "layer 12" in printed and "hip x1" in printed
+    assert re.findall(r"MI3\w+|hip x\d|layer \d+", printed) == [
+        word for chip in ("MI300X", "MI355X") for word in (chip, "hip x4", "layer 12", "hip x1")
+    ]

@@ -71,6 +71,20 @@ def test_the_setting_is_read_however_it_is_spaced(monkeypatch):
     assert keep.covers_step(None)
 
 
+@pytest.mark.parametrize(
+    "text", ["layer=0 1 2", "layer=0,1,2", "layer=0\t1 - 2 cross", "layer=0-2\n"]
+)
+def test_numbers_never_run_together(monkeypatch, text):
+    monkeypatch.setenv(precision_policy.VARIABLE, text)
+    assert [n for n in range(200) if precision_policy.keep_16bit().covers_layer(n)] == [0, 1, 2]
+
+
+def test_a_count_of_steps_is_one_number(monkeypatch):
+    monkeypatch.setenv(precision_policy.VARIABLE, "layer=3 first_steps=1 2")
+    with pytest.raises(ValueError, match="WAVEPAIR_KEEP_16BIT has '2'"):
+        precision_policy.keep_16bit()
+
+
 def test_a_layer_without_a_number_is_kept_if_it_might_be_listed(monkeypatch):
     monkeypatch.setenv(precision_policy.VARIABLE, "cross")
     assert precision_policy.layer_precision("fp8", None) == "fp8"

@@ -13,7 +13,7 @@ from tests.plugins import llm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
-STOCK = {llm.vllm: "triton_attn", llm.sglang: "torch_native"}
+STOCK = {llm.vllm: "auto", llm.sglang: "torch_native"}
 BF16_NATS = 5e-3
 FP8_NATS = 5e-2
 
@@ -31,9 +31,11 @@ def stock(serve):
 def check(stock, ours, ranks, limit):
     assert sorted(ours.run.calls) == list(range(ranks))
     for calls in ours.run.calls.values():
-        assert list(calls) == ["hip"], re.findall("wavepair: .*", ours.run.log)
         # The prompts' uncached tokens fill at least four chunks.
-        assert calls["hip"] >= 4 * llm.LAYERS and calls["hip"] % llm.LAYERS == 0
+        assert sum(calls.values()) >= 4 * llm.LAYERS and calls["hip"] % llm.LAYERS == 0
+        assert calls["hip"] >= 2 * llm.LAYERS and set(calls) <= {"hip", "framework"}
+    for reason in re.findall("leaving a call to the framework: (.*)", ours.run.log):
+        assert reason.startswith("too few queries to pay for gathering")
     assert ours.cached_tokens[1] >= 288
     divergences = llm.divergences(stock, ours)
     print("KL from the stock backend, by prompt:", *(f"{nats:.1e}" for nats in divergences))
@@ -51,16 +53,18 @@ def test_another_context_would_be_noticed(stock):
     assert llm.divergences(before, after)[0] > 10 * FP8_NATS
 
 
-def test_prefill_runs_on_the_gfx942_kernel_and_decode_on_aiter(serve, stock):
-    ours = serve("wavepair", aiter=True, WAVEPAIR_SIMULATE="gfx942")
-    assert re.search("rank 0 is wavepair .* extending (aiter|ROCM_AITER_FA)", ours.run.log)
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend(serve, stock, arch):
+    ours = serve("wavepair", aiter=True, WAVEPAIR_SIMULATE=arch)
+    assert re.search(f"rank 0 is wavepair .* {arch}, extending (aiter|ROCM_ATTN)", ours.run.log)
     check(stock, ours, 1, BF16_NATS)
 
 
 def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve, stock):
     ranks = 1 if llm.WHOLE_MODEL else 2  # the whole model's 3 KV heads do not divide
-    ours = serve("wavepair_fp8", ranks, WAVEPAIR_SIMULATE="gfx950")
-    assert re.search("rank 0 is wavepair_fp8 .* extending (torch_native|TRITON_ATTN)", ours.run.log)
+    # Calls this small would otherwise run in 16 bits.
+    ours = serve("wavepair_fp8", ranks, WAVEPAIR_SIMULATE="gfx950", WAVEPAIR_PATH="hip")
+    assert re.search("rank 0 is wavepair_fp8 .* extending (torch_native|ROCM_ATTN)", ours.run.log)
     check(stock, ours, ranks, FP8_NATS)
 
 
@@ -71,7 +75,7 @@ def test_speculation_generates_what_the_stock_backend_does_without_it(serve, sto
     divergences = llm.divergences_while_agreed(stock, ours)
     print(f"calls: {ours.run.calls}; {ours.accepted_drafts} drafts accepted;", end=" ")
     print(f"mean KL {mean(divergences):.1e} over {len(divergences)} tokens")
-    assert list(ours.run.calls[0]) == ["hip"]
+    assert ours.run.calls[0]["hip"] >= llm.LAYERS
     assert ours.accepted_drafts >= len(ours.generated)
     assert len(divergences) >= len(ours.generated) * llm.NEW_TOKENS // 2
     assert mean(divergences) < BF16_NATS

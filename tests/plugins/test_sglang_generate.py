@@ -1,6 +1,7 @@
 """`sglang generate` from the official wheel, on a small Wan2.1 pipeline."""
 
 import os
+from functools import cache
 from typing import NamedTuple
 
 import numpy
@@ -71,9 +72,8 @@ def stock(stock_then_faulty):
 
 
 @pytest.fixture(scope="module")
-def ours(generate):
-    [video] = generate("wavepair", WAVEPAIR_SIMULATE="gfx942")
-    return video
+def ours_on(generate):
+    return cache(lambda arch: generate("wavepair", WAVEPAIR_SIMULATE=arch)[0])
 
 
 def test_installing_changes_nothing(stock):
@@ -86,14 +86,17 @@ def test_a_wrong_attention_would_be_noticed(stock_then_faulty):
     assert faulty.distance(stock) > 2 * BF16_DISTANCE
 
 
-def test_the_video_matches_the_stock_backends(stock, ours):
-    assert "rank 0 is wavepair 0" in ours.run.log
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_video_matches_the_stock_backends(stock, ours_on, arch):
+    ours = ours_on(arch)
+    assert "rank 0 is wavepair 0" in ours.run.log and f"simulated {arch}" in ours.run.log
     assert ours.run.calls == {0: {"hip": CALLS}}
     print(f"distance from the stock video: {ours.distance(stock):.4f}")
     assert ours.distance(stock) < BF16_DISTANCE
 
 
-def test_two_ulysses_ranks_match_one(generate, ours):
+def test_two_ulysses_ranks_match_one(generate, ours_on):
+    ours = ours_on("gfx942")
     flags = "--num-gpus", 2, "--sp-degree", 2, "--ulysses-degree", 2
     [video] = generate("wavepair", *flags, WAVEPAIR_SIMULATE="gfx942")
     assert video.run.calls == {0: {"hip": CALLS}, 1: {"hip": CALLS}}
@@ -101,8 +104,9 @@ def test_two_ulysses_ranks_match_one(generate, ours):
     assert video.distance(ours) < BF16_DISTANCE
 
 
-def test_the_fp8_video_is_close_to_the_16_bit_one(generate, ours):
-    [video] = generate("wavepair_fp8", WAVEPAIR_SIMULATE="gfx950")
-    assert video.run.calls == {0: {"hip": CALLS}}  # on gfx950 that is the FP8 kernel
+def test_the_fp8_video_is_close_to_the_16_bit_one(generate, ours_on):
+    ours = ours_on("gfx950")
+    [video] = generate("wavepair_fp8", WAVEPAIR_SIMULATE="gfx950", WAVEPAIR_PATH="hip")
+    assert video.run.calls == {0: {"hip": CALLS}}  # forced, so in the precision asked for
     print(f"distance from the 16-bit video: {video.distance(ours):.4f}")
     assert video.distance(ours) < FP8_DISTANCE

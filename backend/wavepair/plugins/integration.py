@@ -1,21 +1,32 @@
 """What every plugin does inside its host framework, whatever that framework's interface."""
 
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import wraps
 from importlib import metadata
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from wavepair import UnsupportedCallError
+import wavepair
+from wavepair.api import offer
+from wavepair.api.offer import Baseline
 from wavepair.core import devices, settings, stats
-from wavepair.paths import aiter
+from wavepair.core.plan import Refusal
 from wavepair.plugins import precision_policy
 
 PRECISION_OF = {"wavepair": "native", "wavepair_fp8": "fp8"}  # by the backend's name
-TESTED_VERSIONS = {"diffusers": ("0.37.0", "0.43.0"), "sglang": ("1.0.1",), "vllm": ("0.35.0",)}
+TESTED_VERSIONS = {
+    "diffusers": ("0.37.0", "0.43.0"),
+    "sglang": ("0.5.23", "1.0.1"),
+    "vllm": ("0.33.0", "0.34.0", "0.35.0"),
+}
+# What a framework would run without us.
+OWN_KERNEL = Baseline(None)
+AITER_DEFAULT = Baseline("rtna")  # AITER's assembly, when its caller names no rounding
 
 
 class IncompatibleFrameworkError(RuntimeError):
@@ -30,7 +41,7 @@ def version_guard(framework: str) -> Iterator[None]:
     except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
         raise IncompatibleFrameworkError(
             f"wavepair cannot plug into {framework} {_version(framework)}: {error!r}. "
-            f"It is tested with {framework} {' and '.join(TESTED_VERSIONS[framework])}."
+            f"It is tested with {framework} {', '.join(TESTED_VERSIONS[framework])}."
         ) from error
 
 
@@ -54,6 +65,24 @@ def require(owner: Any, *names: str) -> None:
             getattr(owner, name)
 
 
+def require_signature(function: Callable[..., Any], *leading: str) -> None:
+    """Likewise, for a function whose first arguments we read or pass by position."""
+    found = tuple(inspect.signature(function).parameters)
+    if found[: len(leading)] != leading:
+        raise TypeError(f"{function.__qualname__} takes {found}, where we expect {leading} first")
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replaces a function or method with `around(original, *arguments)`."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*rest: Any, **named: Any) -> Any:
+        return around(original, *rest, **named)
+
+    setattr(owner, name, wrapper)
+
+
 def add_member(names: Any, name: str) -> Any:
     """Extends a framework's closed enum of backends, unless an earlier call did."""
     key = name.upper()
@@ -64,12 +93,6 @@ def add_member(names: Any, name: str) -> Any:
         names._member_map_[key] = names._value2member_map_[name] = member
         names._member_names_.append(key)
     return names[key]
-
-
-@cache
-def has_aiter() -> bool:
-    """Whether to extend the framework's AITER backend. Touches no GPU, so a launcher may ask."""
-    return bool(torch.version.hip or settings.simulated_arch()) and aiter.why_absent() is None
 
 
 def announce(framework: str, name: str, extends: str | None = None) -> None:
@@ -90,14 +113,41 @@ def announce(framework: str, name: str, extends: str | None = None) -> None:
     stats.announce(f"rank {rank}", ", ".join(facts))
 
 
+def attend(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    """Our result. None, with the call counted as the framework's, if its own kernel should run."""
+    result = offer.attend(baseline, q, k, v, **options)
+    if isinstance(result, Refusal):
+        leave_to_framework(result)
+        return None
+    return result
+
+
+def accepts(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+    """`attend`'s answer, before work that only it would need. Only the tensors' shapes are read."""
+    plan = offer.plan(baseline, q, k, v, **options)
+    if isinstance(plan, Refusal):
+        leave_to_framework(plan)
+    return not isinstance(plan, Refusal)
+
+
 def leave_to_framework(reason: str) -> None:
     """Records that the framework's own kernel serves a call, unless WAVEPAIR_PATH forbids that."""
-    if torch.compiler.is_compiling():
-        return
-    if (path := settings.forced_path()) not in (None, "aiter"):
-        raise UnsupportedCallError(f"WAVEPAIR_PATH={path}: {reason}")
-    stats.warn_once(f"leaving a call to the framework: {reason}")
+    report_refusal(reason)
     stats.count("framework")
+
+
+def report_refusal(reason: str) -> None:
+    if (path := settings.forced_path()) not in (None, "aiter"):
+        raise wavepair.UnsupportedCallError(f"WAVEPAIR_PATH={path}: {reason}")
+    stats.warn_once(f"leaving a call to the framework: {reason}")
+
+
+def is_switched_off() -> bool:
+    return settings.forced_path() == "aiter"
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _version(package: str) -> str:

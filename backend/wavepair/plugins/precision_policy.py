@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -51,7 +53,7 @@ def keep_16bit() -> Keep16Bit:
 
 def layer_precision(precision: str, index: int | None, cross: bool = False) -> str:
     """`precision`, or 16 bits for a layer that the setting keeps."""
-    kept = precision == "fp8" and keep_16bit().covers_layer(index, cross)
+    kept = precision != "native" and keep_16bit().covers_layer(index, cross)
     return "native" if kept else precision
 
 
@@ -60,18 +62,54 @@ def layer_index(module_name: str) -> int | None:
     return next((int(part) for part in module_name.split(".") if part.isdecimal()), None)
 
 
+def report_unmatched(layers: Collection[tuple[str, bool]], denoises: bool = True) -> None:
+    """Logs each item that keeps nothing, or that keeps the same number in several stacks.
+
+    `layers` has each attention module's name, and whether it is cross-attention.
+    """
+    keep, stacks = keep_16bit(), defaultdict(set)
+    for name, _ in layers:
+        if (index := layer_index(name)) is not None:
+            stacks[re.split(r"(?:^|\.)\d+(?:\.|$)", name)[0]].add(index)
+    numbers = set().union(*stacks.values())
+    for span in keep.layers:
+        item = f"layer={span[0]}" + (f"-{span[-1]}" if span[-1] > span[0] else "")
+        matched = sorted(stack for stack, found in stacks.items() if any(n in span for n in found))
+        if numbers and span[-1] > max(numbers):
+            _say(f"{item} goes past the last layer, which is {max(numbers)}")
+        elif numbers and not matched:
+            _say(f"{item} matches no attention layer in this process")
+        if len(matched) > 1:
+            _say(f"{item} applies in each of {', '.join(matched)}")
+    if keep.cross and not any(cross for _, cross in layers):
+        _say("cross matches nothing, as no layer is marked as cross-attention")
+    if keep.has_steps and not denoises:
+        _say("first_steps and last_steps match nothing, as an LLM has no denoising steps")
+
+
+def report_unmatched_in_llm(precision: str, layers: int, cross: bool = False) -> None:
+    if precision != "native":
+        report_unmatched([(str(index), cross) for index in range(layers)], denoises=False)
+
+
+def _say(message: str) -> None:
+    stats.warn_once(f"{VARIABLE}: {message}")
+
+
 @cache
 def _parse(text: str) -> Keep16Bit:
-    layers, steps, cross = [], {}, False
-    for item in filter(None, (item.replace(" ", "").lower() for item in text.split(","))):
-        if item == "cross":
-            cross = True
-        elif match := re.fullmatch(r"(first_steps|last_steps)=(\d+)", item):
-            steps[match[1]] = int(match[2])
-        elif (match := re.fullmatch(r"layer=(\d+)(?:-(\d+))?", item)) and (
-            span := range(int(match[1]), int(match[2] or match[1]) + 1)
-        ):
+    """Commas or spaces part the items. After `layer=`, more numbers need no name."""
+    layers, steps, cross = [], {"first_steps": 0, "last_steps": 0}, False
+    in_layers = False
+    for item in re.findall(r"[^,\s]+", re.sub(r"\s*([=-])\s*", r"\1", text.lower())):
+        match = re.fullmatch(r"(layer=)?([0-9]{1,9})(?:-([0-9]{1,9}))?", item)
+        in_layers = bool(match and (match[1] or in_layers))
+        if match and in_layers and (span := range(int(match[2]), int(match[3] or match[2]) + 1)):
             layers.append(span)
+        elif match := re.fullmatch(r"(first_steps|last_steps)=([0-9]{1,9})", item):
+            steps[match[1]] = max(steps[match[1]], int(match[2]))
+        elif item == "cross":
+            cross = True
         else:
             raise ValueError(f"{VARIABLE} has {item!r}; expected items as in {_EXAMPLE!r}")
-    return Keep16Bit(tuple(layers), steps.get("first_steps", 0), steps.get("last_steps", 0), cross)
+    return Keep16Bit(tuple(layers), steps["first_steps"], steps["last_steps"], cross)

@@ -1,4 +1,7 @@
-"""The kernels that SGLang's speculation needs, for a chain of drafts."""
+"""SGLang's default backend, and the kernels that its speculation needs for a chain of drafts."""
+
+from functools import wraps
+from importlib.util import find_spec
 
 import torch
 from paged import paged_attention, rows_of
@@ -6,11 +9,26 @@ from paged import paged_attention, rows_of
 from tests.support import reference
 
 
+def default_as_on_rocm(hooks):
+    """In place of a backend that needs SGLang's compiled CPU kernels."""
+
+    @wraps(stock := hooks.handle_cpu_backends)
+    def handle_cpu_backends(arguments):
+        view = hooks.resolving_view(arguments)
+        if view.device == "cpu" and view.attention_backend is None:
+            default = "aiter" if find_spec("aiter") else "torch_native"
+            hooks.declare_resolution(arguments, "tests", attention_backend=default)
+        stock(arguments)
+
+    hooks.handle_cpu_backends = handle_cpu_backends
+
+
 def patch_aiter_backend(backend):
     backend.unified_attention = paged_attention
 
 
 def patch_verification(module):
+    @wraps(module.extend_attention_fwd)
     def attend(q, k, v, out, pool_k, pool_v, starts_q, starts_k, slots, *rest, **options):
         """A chain's mask is the causal one."""
         scale = rest[6]

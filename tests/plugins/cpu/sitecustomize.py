@@ -1,6 +1,6 @@
 """Lets the frameworks' official GPU wheels run on a CPU. Loaded into each of their processes.
 
-Nothing here touches wavepair, or how a framework finds and selects a backend.
+Nothing here touches wavepair. Each framework's default backend becomes the one that it has on ROCm.
 """
 
 import itertools
@@ -14,6 +14,7 @@ PATCHES = {
     "torch": "sitecustomize:declare_torchvision_ops",
     "sglang.multimodal_gen.runtime.layers.usp": "sitecustomize:pack_ulysses_heads_in_torch",
     "sglang.multimodal_gen.runtime.layers.attention.backends.sdpa": "sitecustomize:plant_fault",
+    "sglang.srt.arg_groups.platform_hook": "sglang_on_cpu:default_as_on_rocm",
     "sglang.srt.layers.attention.aiter_backend": "sglang_on_cpu:patch_aiter_backend",
     "sglang.kernels.ops.attention.extend_attention": "sglang_on_cpu:patch_verification",
     "sglang.kernels.ops.kvcache.cache_move": "sglang_on_cpu:use_triton_bookkeeping",
@@ -23,6 +24,8 @@ PATCHES = {
     "sglang.kernels.ops.speculative.spec_tree": "sglang_on_cpu:use_triton_bookkeeping",
     "vllm._cpu_ops": "vllm_on_cpu.ops:patch_bookkeeping",
     "vllm.v1.attention.backends.triton_attn": "vllm_on_cpu.ops:patch_triton_backend",
+    "vllm.v1.attention.backends.rocm_attn": "vllm_on_cpu.ops:patch_rocm_backend",
+    "vllm.v1.attention.backends.rocm_aiter_unified_attn": "vllm_on_cpu.ops:patch_unified_backend",
     "vllm.v1.attention.backends.rocm_aiter_fa": "vllm_on_cpu.ops:patch_aiter_backend",
 }
 

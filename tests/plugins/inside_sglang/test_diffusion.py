@@ -4,11 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from aiter.ops import mha
+from sglang.multimodal_gen.runtime import platforms
 from sglang.multimodal_gen.runtime.layers import usp
-from sglang.multimodal_gen.runtime.layers.attention import LocalAttention, selector
+from sglang.multimodal_gen.runtime.layers.attention import LocalAttention, USPAttention, selector
+from sglang.multimodal_gen.runtime.layers.attention import layer as attention_layers
 from sglang.multimodal_gen.runtime.managers.forward_context import set_forward_context
 from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum
 from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks
+from sglang.multimodal_gen.runtime.platforms.rocm import RocmPlatform
 from sglang.multimodal_gen.runtime.server_args import server_args
 
 import wavepair
@@ -16,7 +20,7 @@ from tests.plugins import ranks
 from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import normal_inputs, relative_error
-from wavepair.plugins import sglang_diffusion
+from wavepair.plugins import integration, sglang_diffusion
 
 BF16_ROUNDING = 4e-3
 SCALE = 0.11
@@ -27,10 +31,102 @@ def simulated(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
 
 
-def layer(name="WAVEPAIR", **options):
+@pytest.fixture
+def rocm(monkeypatch, faster_aiter):
+    """SGLang chooses backends as on an MI300X, from the default that it gives its arguments."""
     apply_plugin_hooks()
-    with selector.global_force_attn_backend_context_manager(AttentionBackendEnum[name]):
-        return LocalAttention(2, 128, softmax_scale=SCALE, compute_dtype=torch.bfloat16, **options)
+    platform = type(platforms.current_platform.get_attn_backend_cls_str.__self__())
+    monkeypatch.setattr(platform, "get_attn_backend_cls_str", RocmPlatform.get_attn_backend_cls_str)
+    for fact, value in (("is_rocm", True), ("is_gfx1151", False)):
+        monkeypatch.setattr(platform, fact, lambda self, value=value: value, raising=False)
+    arguments = SimpleNamespace(attention_backend=None)
+    server_args.ServerArgs._set_default_attention_backend(arguments)
+    monkeypatch.setattr(selector, "get_global_server_args", lambda: arguments)
+    forget = selector._cached_get_attn_backend.__wrapped__.cache_clear
+    forget()
+    mha.calls.clear()
+    yield
+    forget()
+
+
+def layer(name="WAVEPAIR", dim=128, scale=SCALE, dtype=torch.bfloat16, **options):
+    """Without a name, the layer that a launch without our flag gets."""
+    apply_plugin_hooks()
+    with selector.global_force_attn_backend_context_manager(name and AttentionBackendEnum[name]):
+        return LocalAttention(2, dim, softmax_scale=scale, compute_dtype=dtype, **options)
+
+
+def supporting(*names):
+    return {"supported_attention_backends": {AttentionBackendEnum[name] for name in names}}
+
+
+@pytest.mark.parametrize(
+    ("options", "stock"),
+    [
+        pytest.param(supporting("FA", "AITER", "TORCH_SDPA"), "AITerImpl", id="Wan, FLUX"),
+        pytest.param({"dim": 64}, "AITerImpl", id="LTX-2 audio"),
+        pytest.param({"is_cross_attention": True}, "AITerImpl", id="cross-attention"),
+        pytest.param(supporting("FA", "TORCH_SDPA") | {"causal": True}, "SDPAImpl", id="Llama"),
+        pytest.param(supporting("TORCH_SDPA") | {"dim": 512}, "SDPAImpl", id="a VAE"),
+        pytest.param(
+            supporting("FA", "TORCH_SDPA") | {"dtype": torch.float32}, "SDPAImpl", id="CLIP"
+        ),
+        pytest.param({"window_size": (64, 0)}, "AITerImpl", id="a window"),
+    ],
+)
+def test_every_layer_falls_back_to_what_sglang_would_have_built(rocm, options, stock):
+    assert type(layer(None, **options).attn_impl).__name__ == stock
+    assert type(layer(**options).attn_impl.stock).__name__ == stock
+
+
+def aiter_calls():
+    calls = [
+        (name, {k: v for k, v in x.items() if not torch.is_tensor(v)}) for name, x in mha.calls
+    ]
+    mha.calls.clear()
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "scale"),
+    [
+        pytest.param("aiter", (1, 40, 2, 128), SCALE, id="the off switch"),
+        pytest.param("", (1, 40, 2, 64), None, id="another head dim"),
+        pytest.param("", (1, 130, 2, 128), None, id="AITER is faster"),
+    ],
+)
+def test_a_call_that_is_handed_back_is_the_stock_call(
+    rocm, monkeypatch, served_by, path, shape, scale
+):
+    monkeypatch.setenv("WAVEPAIR_PATH", path)
+    q, k, v = normal_inputs(shape[1], shape[1], heads=2, dim=shape[3])
+    bounds = {"cu_seqlens": starts([shape[1]]), "max_seqlen": shape[1]}
+    results = []
+    for name in (None, "WAVEPAIR"):
+        attention = layer(name, dim=shape[3], scale=scale)
+        with set_forward_context(0, None), served_by(**{"framework": 2} if name else {}):
+            outputs = attention(q, k, v), attention.attn_impl.forward_varlen(*(q[0],) * 3, **bounds)
+        results.append((outputs, aiter_calls()))
+    (stock, stock_calls), (ours, our_calls) = results
+    assert all(map(torch.equal, ours, stock))
+    assert our_calls == stock_calls and our_calls[0][1]["how_v3_bf16_cvt"] == 2
+
+
+def test_we_are_weighed_against_aiter_rounding_toward_zero_and_round_to_nearest(
+    rocm, faster_aiter, served_by, calls
+):
+    with served_by(hip=1, framework=1):
+        for tokens in (40, 130):
+            layer().attn_impl.forward(*normal_inputs(tokens, tokens, heads=2))
+    assert faster_aiter == {"rtz"} and [call.rounding for call in calls] == ["rtne"]
+
+
+def test_the_fallback_keeps_a_scale_that_sglangs_own_call_drops(rocm, served_by):
+    q, k, v = normal_inputs(9, 9, heads=2, dim=64)
+    with set_forward_context(0, None), served_by(framework=1):
+        out = layer(dim=64, scale=0.5)(q, k, v)
+    assert relative_error(out, reference.attention(q, k, v, 0.5)[0]) < BF16_ROUNDING
+    assert aiter_calls()[0][1]["how_v3_bf16_cvt"] == 2
 
 
 def test_registering_twice_adds_each_name_once():
@@ -52,13 +148,48 @@ def test_the_scale_and_the_mask_are_passed_on(served_by, causal):
     assert torch.equal(into[:, :, 1:], out)
 
 
-def test_masked_keys_reach_no_output():
+@pytest.fixture(params=[LocalAttention, USPAttention])
+def masked_call(request, monkeypatch):
+    for degree in ("sequence_parallel", "ring_parallel", "ulysses_parallel"):
+        monkeypatch.setattr(attention_layers, f"get_{degree}_world_size", lambda: 1)
+    monkeypatch.setattr(attention_layers, "_resolve_sp_attention_mode", lambda **_: ("ulysses", 0))
+    monkeypatch.setattr(attention_layers, "get_compute_dtype", lambda: torch.bfloat16)
+    apply_plugin_hooks()
+    with selector.global_force_attn_backend_context_manager(AttentionBackendEnum.WAVEPAIR):
+        attention = request.param(2, 128)
     q, k, _ = normal_inputs(16, 16, heads=2)
     seen = torch.arange(16)[None] < 13
     v = torch.where(seen, 1, 100)[..., None, None].expand_as(k).bfloat16()
     with set_forward_context(0, None):
-        out = layer()(torch.zeros_like(q), k, v, attn_mask=seen)
+        yield lambda: attention(torch.zeros_like(q), k, v, attn_mask=seen)
+
+
+def test_a_masked_call_is_right_and_counted(served_by, masked_call):
+    with served_by(framework=1):
+        out = masked_call()
     torch.testing.assert_close(out, torch.ones_like(out))
+
+
+def test_strict_mode_refuses_a_masked_call(monkeypatch, masked_call):
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    with pytest.raises(wavepair.UnsupportedCallError, match="masked call"):
+        masked_call()
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_still_chooses_and_counts(rocm, monkeypatch, served_by):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    compiled = torch.compile(layer(scale=None), fullgraph=True, dynamic=True, backend="aot_eager")
+    masked = {"attn_mask": torch.ones(1, 40, dtype=torch.bool)}
+    for tokens, options, path in (
+        (40, {}, "hip"),
+        (130, {}, "framework"),
+        (40, masked, "framework"),
+    ):
+        q, k, v = normal_inputs(tokens, tokens, heads=2)
+        with set_forward_context(0, None), served_by(**{path: 2}):
+            outputs = [compiled(q, k, v, **options) for _ in range(2)]
+        assert relative_error(outputs[1], reference.attention(q, k, v)[0]) < BF16_ROUNDING
 
 
 @pytest.mark.parametrize("lengths", [[50], [20, 30]])
@@ -83,16 +214,26 @@ def test_packed_sequences_stay_apart(served_by, lengths):
         ("cross", {"is_cross_attention": True}, "---"),
     ],
 )
-def test_chosen_calls_stay_in_16_bits(monkeypatch, precisions, setting, options, expected):
-    monkeypatch.delenv("WAVEPAIR_SIMULATE")
+def test_chosen_calls_stay_in_16_bits(monkeypatch, setting, options, expected):
+    asked = []
+    monkeypatch.setattr(integration, "attend", lambda *call: asked.append(call[-1]["precision"]))
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
     impl = type(layer("WAVEPAIR_FP8").attn_impl)(2, 128, SCALE, **options)
     for step in range(3):
         with set_forward_context(step, None, SimpleNamespace(timesteps=torch.ones(3))):
             impl.forward(*normal_inputs(4, 4))
-    assert precisions() == expected
+    assert "".join("8" if x == "fp8" else "-" for x in asked) == expected
 
 
+def test_a_setting_that_keeps_nothing_is_reported(monkeypatch, caplog):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=1,layer=56,cross")
+    layers = [layer("WAVEPAIR_FP8", prefix=f"blocks.{index}.attn1") for index in range(2)]
+    layers[0].attn_impl.forward(*normal_inputs(4, 4))
+    assert "layer=56 goes past the last layer, which is 1" in caplog.text
+    assert "cross matches nothing" in caplog.text and "layer=1 " not in caplog.text
+
+
+@pytest.mark.slow
 def test_a_ring_of_two_processes_matches_one():
     q, k, v = normal_inputs(128, 128, heads=2)
     impl = layer().attn_impl

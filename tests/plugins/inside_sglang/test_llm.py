@@ -3,36 +3,33 @@
 The backends are not constructed, since that takes a whole model runner; test_serve.py does it.
 """
 
+from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from aiter.ops import mha
-from sglang.srt.arg_groups import choices, resolution_hooks
-from sglang.srt.arg_groups.model_override_base import resolved_view
-from sglang.srt.arg_groups.validation_hook import validate_removed_options
 from sglang.srt.layers.attention import aiter_backend, triton_backend
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.plugins import load_plugins
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
-from sglang.srt.server_args import ServerArgs
 
 import wavepair
 from tests.plugins import batches
 from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import relative_error
-from wavepair.plugins import integration, sglang_llm
+from wavepair.plugins import integration
 from wavepair.plugins.sglang_llm import extend
 
 BF16_ROUNDING = 4e-3
 FP8_ERROR = 0.08
 FP8_PATH = "hip"
-SCALE = 0.11
+IS_OLDER = metadata.version("sglang") == "0.5.23"
+SCALE = 128**-0.5 if IS_OLDER else 0.11  # that release gives AITER's paged kernel no scale
 CLASSES = {
     "aiter": aiter_backend.AiterAttnBackend,
     "triton": TritonAttnBackend,
@@ -70,7 +67,13 @@ def backend_for(host, batch, name="wavepair", **attributes):
     request_slots = torch.nn.utils.rnn.pad_sequence(batch.slots, batch_first=True).int()
     backend = object.__new__(type("Bare", (CLASSES[host],), {"__getattr__": Unset.__getattr__}))
     vars(backend).update(
-        token_to_kv_pool=Unset(layer_router=Unset(read=lambda layer: pools)),
+        token_to_kv_pool=Unset(
+            layer_router=Unset(read=lambda layer: pools),
+            # SGLang 0.5.23 reads these instead.
+            get_kv_buffer=lambda layer: pools.kv(),
+            get_key_buffer=lambda layer: pools.key(),
+            get_value_buffer=lambda layer: pools.value(),
+        ),
         req_to_token_pool=Unset(req_to_token=request_slots),
         forward_metadata=Unset(
             qo_indptr=starts(batch.new),
@@ -79,11 +82,12 @@ def backend_for(host, batch, name="wavepair", **attributes):
             max_q_len=max(batch.new),
             max_extend_len=max(batch.new),
             batch_max_kv_len=max(batch.lengths),
+            max_kv_len=max(batch.lengths),
         ),
         extend_attention_fwd=lambda *rest, **options: mha.calls.append(("triton", options)),
         **{"input_dtype": torch.bfloat16, "dcp_size": 1, "dcp_world_size": 1} | attributes,
     )
-    extend.take_over(backend, host, name)
+    extend.take_over(backend, host, name, Unset(num_hidden_layers=40))
     lengths = torch.tensor(batch.lengths)
     return backend, Unset(
         forward_mode=ForwardMode.EXTEND,
@@ -129,7 +133,8 @@ def test_aiter_keeps_what_our_kernel_lacks(served_by, dim, layer, exact):
     batch = batches.batch([20, 0], [5, 9], dim=dim)
     with served_by(framework=1):
         out = attend("aiter", batch, layer=layer)
-    assert relative_error(out, batch.exact(SCALE, **exact)) < BF16_ROUNDING
+    [(_, call)] = mha.calls
+    assert relative_error(out, batch.exact(call["softmax_scale"], **exact)) < BF16_ROUNDING
 
 
 @pytest.mark.parametrize(("host", "argument"), [("aiter", "sink_ptr"), ("triton", "sinks")])
@@ -140,6 +145,7 @@ def test_sinks_reach_the_frameworks_kernel(served_by, host, argument):
     assert mha.calls[0][1][argument] is sinks
 
 
+@pytest.mark.skipif(IS_OLDER, reason="SGLang 0.5.23 has no such window")
 def test_a_window_that_sglang_applies_by_listing_fewer_slots_is_left_alone(monkeypatch, served_by):
     batch = batches.batch([20, 30], [5, 9])
     window = starts([4, 4]), torch.cat([batch.slots[0][16:20], batch.slots[1][26:30]])
@@ -154,13 +160,13 @@ def test_a_window_that_sglang_applies_by_listing_fewer_slots_is_left_alone(monke
 
 
 def test_a_batchs_layers_share_one_page_table_and_the_next_batch_has_its_own(monkeypatch):
-    tables, run = [], wavepair.flash_attn_varlen_func
+    tables, run = [], integration.attend
 
-    def record(*tensors, **options):
-        tables.append(options["block_table"])
-        return run(*tensors, **options)
+    def record(*arguments):
+        tables.append(arguments[-1]["block_table"])
+        return run(*arguments)
 
-    monkeypatch.setattr(wavepair, "flash_attn_varlen_func", record)
+    monkeypatch.setattr(integration, "attend", record)
     batch, layer = batches.batch([9, 0], [3, 3]), RadixAttention(2, 128, SCALE, 1, layer_id=0)
     backend, forward_batch = backend_for("aiter", batch)
     for step in range(3):
@@ -182,21 +188,40 @@ def test_the_off_switch_and_the_strict_mode(monkeypatch, served_by):
     with served_by(framework=1):
         attend("aiter", batches.batch([9], [3]))
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
-    with pytest.raises(wavepair.UnsupportedCallError, match="logits_soft_cap"):
+    with pytest.raises(wavepair.UnsupportedCallError, match="softcap"):
         attend("aiter", batches.batch([9], [3]), layer={"logit_cap": 30.0})
     assert aiter_backend.mha_batch_prefill_func is mha.mha_batch_prefill_func
 
 
-def test_deterministic_mode_is_left_alone(served_by):
-    with get_context().override_server_args(enable_deterministic_inference=True), served_by():
+def test_deterministic_mode_is_left_alone_and_counted(served_by):
+    deterministic = get_context().override_server_args(enable_deterministic_inference=True)
+    with deterministic, served_by(framework=1):
         attend("aiter", batches.batch([9], [3]))
     assert len(mha.calls) == 1
 
 
+def test_a_backend_whose_kernels_we_do_not_know_is_counted(served_by, caplog):
+    backend = SimpleNamespace(forward_extend=lambda q, k, v, layer, forward_batch: q)
+    extend.take_over(backend, "dsa", "wavepair", Unset(num_hidden_layers=40))
+    with served_by(framework=1):
+        assert backend.forward_extend(7, 8, 9, Unset(), Unset(forward_mode=ForwardMode.EXTEND)) == 7
+    assert "SGLang's dsa backend" in caplog.text
+
+
+def test_a_setting_that_keeps_nothing_is_reported(monkeypatch, caplog):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=56,cross")
+    backend_for("aiter", batches.batch([0], [1]), "wavepair_fp8")
+    assert "layer=56 goes past the last layer, which is 39" in caplog.text
+    assert "cross matches nothing" in caplog.text
+
+
 @pytest.mark.parametrize(("setting", "expected"), [("layer=2", "8"), ("layer=3", "-")])
-def test_a_chosen_layer_stays_in_16_bits(monkeypatch, precisions, setting, expected):
+def test_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, precisions, setting, expected):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
-    attend("aiter", batches.batch([9], [3]), "wavepair_fp8")
+    with served_by(hip=1):
+        attend("aiter", batches.batch([9], [3]), "wavepair_fp8")
     assert precisions() == expected
 
 
@@ -229,7 +254,7 @@ def test_a_kernel_that_we_do_not_replace_is_counted(served_by):
 
 @pytest.mark.parametrize("sglang_uses_fp8", [False, True])
 @pytest.mark.parametrize("with_lse", [False, True])
-def test_latent_prefill_reaches_the_fp8_kernel(
+def test_mla_prefill_reaches_the_fp8_kernel(
     monkeypatch, served_by, precisions, sglang_uses_fp8, with_lse
 ):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
@@ -261,42 +286,11 @@ def test_latent_prefill_reaches_the_fp8_kernel(
 
 def test_a_moved_seam_names_the_tested_version(monkeypatch):
     monkeypatch.delattr(aiter_backend, "mha_batch_prefill_func")
-    with pytest.raises(integration.IncompatibleFrameworkError, match=r"tested with sglang 1\.0\.1"):
+    with pytest.raises(integration.IncompatibleFrameworkError, match=r"sglang 0\.5\.23, 1\.0\.1"):
         backend_for("aiter", batches.batch([0], [1]))
 
 
-@pytest.mark.parametrize(
-    ("chosen", "draft", "host", "prefill_host", "taken"),
-    [
-        ({}, False, "aiter", "aiter", True),
-        ({"decode_attention_backend": "triton"}, False, "triton", "aiter", False),
-        ({"prefill_attention_backend": "triton"}, False, "triton", "triton", False),
-        ({"speculative_draft_attention_backend": "triton"}, True, "triton", "triton", False),
-        ({"speculative_draft_attention_backend": "triton"}, False, "aiter", "aiter", True),
-    ],
-)
-def test_a_backend_chosen_for_another_job_stays_stock(chosen, draft, host, prefill_host, taken):
-    load_plugins()
-    runner = SimpleNamespace(
-        server_args=ServerArgs(model_path="dummy", attention_backend="wavepair", **chosen),
-        is_draft_worker=draft,
-        prefill_attention_backend_str=prefill_host,
-    )
-    with mock.patch.object(extend, "take_over") as take_over:
-        sglang_llm._build(host, lambda runner: "stock", runner)
-    assert take_over.called == taken
-
-
-@pytest.mark.parametrize(
-    "field",
-    ["attention_backend", "prefill_attention_backend", "speculative_draft_attention_backend"],
-)
-@pytest.mark.parametrize(("name", "resolved"), [("wavepair_fp8", "aiter"), ("triton", "triton")])
-def test_our_names_resolve_to_aiters(field, name, resolved):
-    load_plugins()
-    sglang_llm.register()
-    assert choices.ATTENTION_BACKEND_CHOICES.count("wavepair") == 1
-    arguments = ServerArgs(model_path="dummy", **{field: name})
-    resolution_hooks.run_hook(validate_removed_options, arguments)
-    assert getattr(resolved_view(arguments), field) == resolved
-    assert getattr(arguments, field) == name
+def test_a_changed_signature_fails_at_start_up(monkeypatch):
+    monkeypatch.setattr(TorchNativeAttnBackend, "_run_sdpa_forward_extend", lambda self, out, q: 0)
+    with pytest.raises(integration.IncompatibleFrameworkError, match=r"takes \('out', 'q'\)"):
+        backend_for("torch_native", batches.batch([0], [1]))

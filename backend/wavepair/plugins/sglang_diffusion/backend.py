@@ -1,5 +1,12 @@
-"""The backend classes that SGLang diffusion builds its attention layers from."""
+"""The backend that SGLang diffusion builds its attention layers from.
 
+Each layer also gets the implementation that SGLang would have built, and hands calls back to it.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +14,8 @@ import torch
 from torch import Tensor
 
 import wavepair
-from wavepair.plugins import integration, precision_policy
+from wavepair.api.offer import Baseline
+from wavepair.plugins import dense, integration, precision_policy, prefill
 
 with integration.version_guard("sglang"):
     from sglang.multimodal_gen.runtime.layers.attention.backends.attention_backend import (
@@ -15,11 +23,66 @@ with integration.version_guard("sglang"):
         AttentionImpl,
     )
     from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context_or_none
-    from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum
+    from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum, current_platform
+
+    integration.require_signature(AttentionImpl.forward, "self", "query", "key", "value")
+
+_ROUNDINGS = ("rtne", "rtna", "rtz")  # by AITER's `how_v3_bf16_cvt`
+_unreported_layers: list[tuple[str, bool]] = []
+
+
+def choose(
+    name: str,
+    select: Callable[..., Any],
+    head_size: int,
+    dtype: torch.dtype,
+    supported: Any,
+    _: Any,
+) -> Any:
+    """Without a flag, SGLang asks for AITER on ROCm, and for its platform's choice failing that."""
+    aiter = AttentionBackendEnum.AITER
+    on_aiter = current_platform.is_rocm() and not current_platform.is_gfx1151()
+    default = aiter if on_aiter and (aiter in supported or not supported) else None
+    try:
+        stock = select(head_size, dtype, supported, default)
+    except (ImportError, ValueError):  # a launch that would fail without the flag
+        stock = select(head_size, dtype, (), AttentionBackendEnum.TORCH_SDPA)
+    return _backend(name, stock)
+
+
+@cache
+def _backend(name: str, stock: Any) -> Any:
+    _count_masked_calls()
+    impl = type("WavepairImpl", (WavepairImpl,), {"name": name, "stock_backend": stock})
+    return type("WavepairBackend", (WavepairBackend,), {"impl": impl})
+
+
+@cache
+def _count_masked_calls() -> None:
+    """SGLang's layers give these to PyTorch without asking their backend."""
+    from sglang.multimodal_gen.runtime.layers.attention import layer
+
+    for kind in (layer.LocalAttention, layer.USPAttention):
+        integration.require_signature(kind.forward, "self", "q")
+        integration.wrap(kind, "forward", _forward_of_layer)
+
+
+def _forward_of_layer(
+    forward: Callable[..., Any], layer: Any, q: Tensor, *rest: Any, **named: Any
+) -> Any:
+    impl = layer.attn_impl
+    if not isinstance(impl, WavepairImpl):
+        return forward(layer, q, *rest, **named)
+    impl.reached = False
+    result = forward(layer, q, *rest, **named)
+    if not impl.reached:
+        dense.leave_to_framework("SGLang gives a masked call to PyTorch", q)
+    return result
 
 
 class WavepairImpl(AttentionImpl):
-    name = "wavepair"
+    name: str
+    stock_backend: Any
 
     def __init__(
         self,
@@ -27,24 +90,42 @@ class WavepairImpl(AttentionImpl):
         head_size: int,
         softmax_scale: float,
         causal: bool = False,
-        num_kv_heads: int | None = None,
-        prefix: str = "",
-        dropout_p: float = 0.0,
-        is_cross_attention: bool = False,
-        **for_other_backends: Any,
+        **others: Any,
     ) -> None:
-        integration.announce("sglang", self.name)
-        for name, unset in (("sinks", [None]), ("window_size", [None, (-1, -1)])):
-            value = for_other_backends.get(name)
-            if isinstance(value, Tensor) or value not in unset:
-                raise wavepair.UnsupportedCallError(f"the diffusion plugin does not pass on {name}")
-        self.softmax_scale, self.causal, self.dropout_p = softmax_scale, causal, dropout_p
+        self.stock = self.stock_backend.get_impl_cls()(
+            num_heads=num_heads,
+            head_size=head_size,
+            softmax_scale=softmax_scale,
+            causal=causal,
+            **others,
+        )
+        integration.announce("sglang", self.name, str(self.stock_backend.get_enum()))
+        self.softmax_scale, self.causal = softmax_scale, causal
+        self.dropout_p = others.get("dropout_p", 0.0)
+        # These change the result, and only some of SGLang's backends give them a meaning.
+        window = tuple(others.get("window_size") or (-1, -1))
+        extras = {"sinks": others.get("sinks"), "window_size": window != (-1, -1)}
+        self.refusal = prefill.why_untranslatable(extras)
+        self.reached = False  # by the layer's call in progress
+
+        self.baseline, self.drops_scale = integration.OWN_KERNEL, False
+        if self.stock_backend.get_enum() is AttentionBackendEnum.AITER:
+            with integration.version_guard("sglang"):
+                self.conversion = import_module(type(self.stock).__module__).AITER_BF16_CVT_MODE
+            self.baseline = Baseline(_ROUNDINGS[self.conversion])
+            self.drops_scale = not math.isclose(softmax_scale or head_size**-0.5, head_size**-0.5)
+
+        prefix, cross = others.get("prefix", ""), others.get("is_cross_attention", False)
+        asked = integration.PRECISION_OF[self.name]
         self.keep = precision_policy.keep_16bit()
         self.precision = precision_policy.layer_precision(
-            integration.PRECISION_OF[self.name],
-            precision_policy.layer_index(prefix),
-            is_cross_attention,
+            asked, precision_policy.layer_index(prefix), cross
         )
+        if asked != "native":
+            _unreported_layers.append((prefix, cross))
+        # Equal layers share a handler, so that they can share compiled code.
+        self.handler = f"{type(self.stock).__name__} {vars(self.stock)} {self.drops_scale}"
+        dense.HANDLERS.setdefault(self.handler, self._ours_or_stock)
 
     def forward(
         self,
@@ -54,9 +135,14 @@ class WavepairImpl(AttentionImpl):
         attn_metadata: Any = None,
         return_softmax_lse: bool = False,
     ) -> Any:
-        options = self._options(self.causal)
-        return wavepair.flash_attn_func(query, key, value, return_lse=return_softmax_lse, **options)
+        self.reached = True
+        if self.refusal:
+            dense.leave_to_framework(self.refusal, query)
+            return self._stock_forward(query, key, value, return_softmax_lse)
+        scalars = self.dropout_p, self.causal, self.softmax_scale, return_softmax_lse
+        return dense.attend(self.handler, query, key, value, None, *scalars, self._precision())
 
+    @torch.compiler.disable  # as on SGLang's AITER backend, here and below
     def forward_into(
         self,
         query: Tensor,
@@ -65,14 +151,16 @@ class WavepairImpl(AttentionImpl):
         out: Tensor | None,
         attn_metadata: Any = None,
     ) -> bool:
-        """Without `out`, SGLang only asks whether this would work."""
-        if out is None:
-            return True
-        if out.dtype != query.dtype:
+        """Without `out`, SGLang only asks whether this would work. On False it calls `forward`."""
+        if self.refusal or integration.is_switched_off():
             return False
-        wavepair.flash_attn_func(query, key, value, out=out, **self._options(self.causal))
+        if out is None or out.dtype != query.dtype:
+            return out is None
+        if self._attend(query, key, value, {"out": out}) is None:
+            out.copy_(self._stock_forward(query, key, value, False))
         return True
 
+    @torch.compiler.disable
     def forward_varlen(
         self,
         query: Tensor,
@@ -83,33 +171,89 @@ class WavepairImpl(AttentionImpl):
         max_seqlen: int,
         cu_seqlens_host: tuple[int, ...] | None = None,
     ) -> Tensor:
-        options = self._options(self.causal)
+        stock = self._stock_method("forward_varlen")
         if cu_seqlens_host is not None and tuple(cu_seqlens_host) == (0, len(query)):
-            return wavepair.flash_attn_func(query[None], key[None], value[None], **options)[0]
-        starts = cu_seqlens.to(query.device, torch.int32)
-        if cu_seqlens_host is not None:  # some models leave their padding out of `max_seqlen`
-            max_seqlen = max(end - start for start, end in pairwise(cu_seqlens_host))
-        return wavepair.flash_attn_varlen_func(
-            query, key, value, starts, starts, max_seqlen, max_seqlen, **options
-        )
+            out = self._attend(query[None], key[None], value[None], {}, must=not stock)
+            out = None if out is None else out[0]
+        else:
+            starts, longest = cu_seqlens.to(query.device, torch.int32), max_seqlen
+            if cu_seqlens_host is not None:  # some models leave their padding out of `max_seqlen`
+                longest = max(end - start for start, end in pairwise(cu_seqlens_host))
+            options: dict[str, Any] = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+            options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+            out = self._attend(query, key, value, options, must=not stock)
+        if out is None:
+            bounds = {"max_seqlen": max_seqlen, "cu_seqlens_host": cu_seqlens_host}
+            return stock(query, key, value, cu_seqlens=cu_seqlens, **bounds)
+        return out
 
+    @torch.compiler.disable
     def forward_ring_kv_chunk(
         self, query: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
         """[T, H, D] in; the output and the [H, T] LSE out."""
-        out, lse = wavepair.flash_attn_func(
-            query[None], key[None], value[None], return_lse=True, **self._options(causal=False)
-        )
-        return out[0], lse[0]
+        stock = self._stock_method("forward_ring_kv_chunk")
+        options = {"causal": False, "return_lse": True}
+        result = self._attend(query[None], key[None], value[None], options, must=not stock)
+        return stock(query, key, value) if result is None else (result[0][0], result[1][0])
 
-    def _options(self, causal: bool) -> dict[str, Any]:
-        kept = self.precision == "fp8" and self.keep.has_steps and _step_is_kept(self.keep)
-        return {
+    def _ours_or_stock(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+        *_, return_lse, precision = rest
+        must = return_lse and not self.stock_backend.supports_ring_rotation()
+        result = self._attend(q, k, v, {"return_lse": return_lse}, must, precision)
+        return self._stock_forward(q, k, v, return_lse) if result is None else result
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: dict[str, Any],
+        must: bool = False,
+        precision: str | None = None,
+    ) -> Any:
+        """None hands the call back. `must` means that the stock backend has no such call."""
+        self.reached = True
+        if _unreported_layers:  # the model is whole by its first call
+            precision_policy.report_unmatched(_unreported_layers)
+            _unreported_layers.clear()
+        options = {
             "softmax_scale": self.softmax_scale,
-            "causal": causal,
+            "causal": self.causal,
             "dropout_p": self.dropout_p,
-            "precision": "native" if kept else self.precision,
+            "precision": precision or self._precision(),
+            **options,
         }
+        if self.refusal:
+            if must:
+                raise wavepair.UnsupportedCallError(self.refusal)
+            integration.leave_to_framework(self.refusal)
+            return None
+        if not must:
+            return integration.attend(self.baseline, q, k, v, options)
+        if "cu_seqlens_q" in options:
+            return wavepair.flash_attn_varlen_func(q, k, v, **options)
+        return wavepair.flash_attn_func(q, k, v, **options)
+
+    def _stock_forward(self, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
+        if self.drops_scale and not integration.is_switched_off():
+            # SGLang's own call leaves the scale out, so a result would depend on who served it.
+            return import_module("aiter").flash_attn_func(
+                *(q, k, v, self.dropout_p, self.softmax_scale, self.causal),
+                return_lse=return_lse,
+                how_v3_bf16_cvt=self.conversion,
+            )
+        metadata = getattr(get_forward_context_or_none(), "attn_metadata", None)
+        lse = {"return_softmax_lse": True} if return_lse else {}
+        return self.stock.forward(q, k, v, metadata, **lse)
+
+    def _stock_method(self, name: str) -> Any:
+        is_abstract = getattr(type(self.stock), name) is getattr(AttentionImpl, name)
+        return None if is_abstract else getattr(self.stock, name)
+
+    def _precision(self) -> str:
+        kept = self.precision != "native" and self.keep.has_steps and _step_is_kept(self.keep)
+        return "native" if kept else self.precision
 
 
 @torch.compiler.disable
@@ -117,18 +261,14 @@ def _step_is_kept(keep: precision_policy.Keep16Bit) -> bool:
     context = get_forward_context_or_none()
     timesteps = getattr(getattr(context, "forward_batch", None), "timesteps", None)
     # A captured graph is replayed at every step.
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    capturing = integration.is_capturing()
     if timesteps is None or capturing or not isinstance(context.current_timestep, int):
         return keep.covers_step(None)
     return keep.covers_step(precision_policy.Step(context.current_timestep, len(timesteps)))
 
 
-class WavepairFp8Impl(WavepairImpl):
-    name = "wavepair_fp8"
-
-
 class WavepairBackend(AttentionBackend):
-    impl = WavepairImpl
+    impl: type[WavepairImpl]
 
     @classmethod
     def get_enum(cls) -> Any:
@@ -145,7 +285,3 @@ class WavepairBackend(AttentionBackend):
     @classmethod
     def supports_ring_rotation(cls) -> bool:
         return True
-
-
-class WavepairFp8Backend(WavepairBackend):
-    impl = WavepairFp8Impl

@@ -1,18 +1,17 @@
-"""SGLang's LLM runtime: our names are aliases of a stock backend, whose prefill we take over.
+"""SGLang's LLM runtime: our names leave the choice of backend to SGLang, and take over its prefill.
 
-Much of SGLang tests for the name "aiter": memory defaults, model allow-lists, speculation. So the
-arguments resolve to the host's name, and only the raw ones remember ours.
+SGLang picks a backend for each model, and sets memory defaults and much else by that backend's
+name. So the arguments resolve as if no name were given, and only the raw ones remember ours.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from wavepair.plugins import integration
 
-_HOSTS = ("aiter", "triton", "torch_native")
+# The earliest step of resolving the arguments that every tested release lets a plugin wrap.
+_FIRST_STEP = "handle_mega_moe"
 # The fields that choose a prefill backend, each overriding those after it.
 _TARGET_FIELDS = ("prefill_attention_backend", "attention_backend")
 _DRAFT_FIELDS = ("speculative_draft_attention_backend", *_TARGET_FIELDS)
@@ -27,12 +26,12 @@ def register() -> None:
 
         if "wavepair" in choices.ATTENTION_BACKEND_CHOICES:
             return
-        ATTENTION_BACKENDS.update(
-            {host: partial(_build, host, ATTENTION_BACKENDS[host]) for host in _HOSTS}
-        )
-        first_step = resolution_hooks.register_resolution_hook("validate_removed_options")
+        integration.require_signature(overrides.declare_resolution, "server_args", "source")
+        first_step = resolution_hooks.register_resolution_hook(_FIRST_STEP)
         first_step(partial(_resolve_alias, overrides.declare_resolution))
-        # Last, so that a name is accepted only if it will work.
+        for host, factory in ATTENTION_BACKENDS.items():
+            ATTENTION_BACKENDS[host] = partial(_build, host, factory)
+        # Last: a name is accepted only if it will work.
         choices.add_attention_backend_choices(integration.PRECISION_OF)
 
 
@@ -42,15 +41,8 @@ def _resolve_alias(declare: Callable[..., None], arguments: Any, previous: Any) 
     ]
     if ours:
         with integration.version_guard("sglang"):
-            declare(arguments, "wavepair", **dict.fromkeys(ours, _host(arguments.device)))
+            declare(arguments, "wavepair", **dict.fromkeys(ours))
     previous(arguments)
-
-
-def _host(device: str | None) -> str:
-    if integration.has_aiter():
-        return "aiter"
-    has_gpu_build = torch.version.hip or torch.version.cuda
-    return "triton" if has_gpu_build and device in (None, "cuda") else "torch_native"
 
 
 def _build(host: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
@@ -65,5 +57,5 @@ def _build(host: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
     if serves_prefill:
         from wavepair.plugins.sglang_llm import extend
 
-        extend.take_over(backend, host, name)
+        extend.take_over(backend, host, name, runner.model_config)
     return backend

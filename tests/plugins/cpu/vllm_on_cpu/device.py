@@ -1,14 +1,23 @@
 import os
+from importlib import import_module
 from unittest import mock
 
 from vllm.platforms.cpu import CpuPlatform
 
 
+def rocm():
+    """vLLM's module for ROCm, which looks for its GPU as it is imported."""
+    gpu = mock.Mock(gcnArchName="gfx942")
+    with mock.patch("torch.cuda.get_device_properties", return_value=gpu):
+        return import_module("vllm.platforms.rocm")
+
+
 class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        """Honours the choice, as the GPU platforms do. vLLM's CPU platform ignores it."""
-        return selected_backend.get_path()
+        """Chooses as on an MI300X. vLLM's CPU platform always takes its own backend."""
+        choose = rocm().RocmPlatform.get_attn_backend_cls
+        return choose(selected_backend, attn_selector_config, num_heads)
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

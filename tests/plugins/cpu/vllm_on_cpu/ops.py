@@ -1,6 +1,7 @@
 """The few compiled operations that greedy serving needs, in plain PyTorch."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from paged import paged_attention, rows_of
@@ -18,6 +19,24 @@ def patch_triton_backend(backend):
     backend.triton_reshape_and_cache_flash = write_cache
 
 
+def patch_rocm_backend(backend):
+    """Its keys are [blocks, Hkv, D/x, tokens, x], and its values [blocks, Hkv, D, tokens]."""
+
+    def write(key, value, key_cache, value_cache, slots, cache_dtype, k_scale, v_scale, shuffle):
+        keys, values = key_cache.permute(0, 3, 1, 2, 4), value_cache.permute(0, 3, 1, 2)
+        key = key.unflatten(-1, keys.shape[-2:])
+        write_cache(key, value, keys, values, slots, cache_dtype, k_scale, v_scale)
+
+    def attend(query, output, key_cache, value_cache, sm_scale, sliding_window, causal, **batch):
+        k, v = key_cache.permute(0, 3, 1, 2, 4).flatten(-2), value_cache.permute(0, 3, 1, 2)
+        lengths = batch["query_start_loc"], batch["seq_lens"], batch["block_table"]
+        mask = {"causal": causal, "window_size": (sliding_window - 1, -1)}
+        paged_attention(query, k, v, output, *lengths, sm_scale, **mask)
+
+    backend.PagedAttention.write_to_paged_cache = staticmethod(write)
+    backend.chunked_prefill_paged_decode = attend
+
+
 def patch_aiter_backend(backend):
     def paged_attention_v1(out, workspace, q, k, v, scale, table, starts, lengths, *rest):
         starts = torch.arange(len(lengths) + 1)
@@ -29,7 +48,12 @@ def patch_aiter_backend(backend):
     torch.zeros = lambda *shape, pin_memory=False, **options: zeros(*shape, **options)
     torch.ops._C_cache_ops.reshape_and_cache_flash = write_cache
     torch.ops.aiter.paged_attention_v1 = paged_attention_v1
-    import_module("aiter.ops.triton.unified_attention").unified_attention = paged_attention
+    patch_unified_backend(backend)
+
+
+def patch_unified_backend(backend):
+    if find_spec("aiter"):
+        import_module("aiter.ops.triton.unified_attention").unified_attention = paged_attention
 
 
 def write_cache(key, value, key_cache, value_cache, slots, cache_dtype, k_scale, v_scale):

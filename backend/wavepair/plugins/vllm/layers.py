@@ -1,0 +1,264 @@
+"""Takes over the prefill rows of a vLLM attention layer. Everything else stays as vLLM built it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from wavepair.core import settings
+from wavepair.plugins import integration, precision_policy, prefill
+from wavepair.plugins.vllm import batches, chosen_name, hosts, our_name
+
+with integration.version_guard("vllm"):
+    from vllm import envs
+    from vllm.compilation import backends as compilation
+    from vllm.config import get_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backend import AttentionType
+    from vllm.v1.attention.selector import get_attn_spec_kind
+
+_16_BIT_CACHES = ("auto", "float16", "bfloat16")
+_PLAIN_CACHES = (*_16_BIT_CACHES, "fp8", "fp8_e4m3")
+_FORWARD = ("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output")
+_MOST_GATHERED_BYTES = 1 << 30
+# Gathering one key and value moves 8D bytes, and attending to them takes a query 4D FLOPs. At
+# 2.6 TB/s and 600 TFLOP/s, the copy takes as long as about this many queries do.
+_QUERIES_WORTH_A_GATHER = 512
+
+
+@cache
+def take_over(backend: Any) -> None:
+    """Extends the layers that vLLM builds from now on. Some fusions test for the exact classes."""
+    with integration.version_guard("vllm"):
+        impl = backend.get_impl_cls()
+        if backend.is_mla():
+            from wavepair.plugins.vllm import mla
+
+            mla.take_over(backend)
+            return
+        if host := hosts.HOSTS.get(impl.__name__):
+            integration.require_signature(impl.forward, "self", *_FORWARD)
+            batches.watch(backend.get_builder_cls())
+        integration.wrap(impl, "__init__", partial(_construct, backend, host))
+
+
+def _construct(
+    backend: Any,
+    host: type[hosts.Host] | None,
+    init: Callable[..., None],
+    impl: Any,
+    *rest: Any,
+    **named: Any,
+) -> None:
+    init(impl, *rest, **named)
+    if type(impl) is not backend.get_impl_cls():  # a subclass, on its way through this constructor
+        return
+    with integration.version_guard("vllm"):
+        config = get_current_vllm_config()
+        name = _name_for(impl, config)
+        layer = Layer(name, host(impl), config) if name and host else None
+    if name:
+        integration.announce("vllm", name, host.name if host else backend.get_name())
+        layers = config.model_config.get_total_num_hidden_layers()
+        precision_policy.report_unmatched_in_llm(integration.PRECISION_OF[name], layers)
+        if layer:
+            impl.forward = layer.forward
+        else:
+            integration.report_refusal(f"no support for vLLM's {backend.get_name()} backend")
+
+
+def _name_for(impl: Any, config: Any) -> str | None:
+    if compilation.model_tag.endswith(("_head", "draft_model")):
+        return our_name(config.speculative_config and config.speculative_config.attention_backend)
+    windowed = getattr(impl, "sliding_window", None) not in (None, (-1, -1))
+    kind = get_attn_spec_kind(False, windowed, getattr(impl, "attn_type", AttentionType.DECODER))
+    return chosen_name(config, kind.value)
+
+
+class Batch(NamedTuple):
+    """A batch's prefills as our arguments. Its first layer makes this, and the others share it."""
+
+    refusal: str | None
+    new_keys: dict[str, Any] | None  # None if some request has cached keys
+    cached_keys: dict[str, Any]
+    decodes: Any  # metadata, or None if there are none
+    gathered: list[Tensor]  # the blocks to gather and their table, once a layer has needed them
+
+
+class Layer:
+    def __init__(self, name: str, host: hosts.Host, config: Any) -> None:
+        impl = host.impl
+        self.name, self.host, self.stock = name, host, impl.forward
+        self.most_sequences = config.scheduler_config.max_num_seqs
+        self.most_keys = config.model_config.max_model_len
+        self.heads_of_a_key = impl.num_kv_heads, impl.head_size
+        self.group = impl.num_heads // impl.num_kv_heads
+        self.cache_dtype = impl.kv_cache_dtype
+        self.fp8 = current_platform.fp8_dtype()
+        attn_type = getattr(impl, "attn_type", AttentionType.DECODER)
+        self.is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self.gets_new_keys = host.gets_new_keys and impl.kv_sharing_target_layer_name is None
+        self.options = {
+            "softmax_scale": impl.scale,
+            "causal": not self.is_encoder,
+            "window_size": impl.sliding_window,
+            "softcap": impl.logits_soft_cap,
+            "alibi_slopes": impl.alibi_slopes,
+            "sinks": impl.sinks,
+        }
+        self.refusal = prefill.why_untranslatable(
+            host.layer_extras()
+            | {
+                "cross-attention": attn_type == AttentionType.ENCODER_DECODER,
+                "context parallelism": impl.dcp_world_size * impl.pcp_world_size > 1,
+                "batch invariance": envs.VLLM_BATCH_INVARIANT,
+            }
+        )
+        unreadable = host.why_unreadable() or (
+            self.cache_dtype not in _PLAIN_CACHES and f"a cache in {self.cache_dtype}"
+        )
+        self.cache_refusal = unreadable and f"no support for {unreadable}"
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+        **extras: Any,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            extras |= {"output_scale": output_scale, "output_block_scale": output_block_scale}
+        if "precision" not in self.options:  # only now is the layer's name known
+            index = precision_policy.layer_index(layer.layer_name)
+            asked = integration.PRECISION_OF[self.name]
+            self.options["precision"] = precision_policy.layer_precision(asked, index)
+
+        if attn_metadata is None:
+            self._show_workspace(query)
+        elif prefills := batches.prefills_of(attn_metadata):
+            batch = vars(attn_metadata).get("wavepair_batch") or self._read(attn_metadata, prefills)
+            refusal = self.refusal or batch.refusal or prefill.why_untranslatable(extras)
+            if refusal:
+                integration.leave_to_framework(refusal)
+            elif self._attend(layer, query, key, value, kv_cache, output, batch, prefills):
+                if batch.decodes is None:
+                    return output
+                attn_metadata = batch.decodes
+        return self.stock(layer, query, key, value, kv_cache, attn_metadata, output, **extras)
+
+    def _read(self, metadata: Any, prefills: batches.Prefills) -> Batch:
+        requests, tokens = prefills.requests, prefills.tokens
+        starts = metadata.query_start_loc[requests.start : requests.stop + 1]
+        starts = starts - tokens.start if tokens.start else starts
+        longest = max(prefills.seqlens_q)
+        queries = {"cu_seqlens_q": starts, "max_seqlen_q": longest}
+        new_keys = queries | {"cu_seqlens_k": starts, "max_seqlen_k": longest}
+        cached_keys = queries | {"max_seqlen_k": max(prefills.seqlens_k)}
+        if not self.is_encoder:
+            cached_keys["cu_seqlens_k"] = prefill.starts_of(metadata.seq_lens[requests])
+            cached_keys["block_table"] = metadata.block_table[requests]
+        extras = {
+            # A graph would replay this batch's lengths for every later one.
+            "a prefill inside a full graph": prefills.for_graph or integration.is_capturing(),
+            "a decoder that is not causal": not self.is_encoder and metadata.causal is not True,
+        }
+        metadata.wavepair_batch = Batch(
+            prefill.why_untranslatable(extras | self.host.batch_extras(metadata)),
+            new_keys if self.is_encoder or prefills.seqlens_k == prefills.seqlens_q else None,
+            cached_keys,
+            self.host.decodes(metadata, prefills) if requests.start else None,
+            [],
+        )
+        return metadata.wavepair_batch
+
+    def _attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,  # None, like `value`, if the model has written them to the cache
+        value: Tensor,
+        kv_cache: Tensor,
+        output: Tensor,
+        batch: Batch,
+        prefills: batches.Prefills,
+    ) -> bool:
+        """Whether the prefill rows of `output` have been written."""
+        rows = prefills.tokens
+        q, baseline = query[rows], self.host.baseline
+        options = self.options | {"out": output[rows]}
+        if q.itemsize == 1:
+            options["q_descale"] = layer._q_scale
+        if batch.new_keys and key is not None and (self.gets_new_keys or self.is_encoder):
+            options |= batch.new_keys
+            return integration.attend(baseline, q, key[rows], value[rows], options) is not None
+
+        if self.cache_refusal:
+            integration.leave_to_framework(self.cache_refusal)
+            return False
+        options |= batch.cached_keys
+        dtype = kv_cache.dtype
+        if kv_cache.itemsize == 1:
+            dtype = self.fp8
+            options |= {"k_descale": layer._k_scale, "v_descale": layer._v_scale}
+        if self.host.must_gather:
+            page = kv_cache.new_empty((1, kv_cache.shape[2], *self.heads_of_a_key), dtype=dtype)
+            if not integration.accepts(baseline, q, page, page, options):
+                return False
+            if refusal := self._why_not_gather(page, prefills):
+                integration.leave_to_framework(refusal)
+                return False
+            blocks, options["block_table"] = batch.gathered or _list_blocks(batch, prefills, page)
+            k, v = self.host.gather(kv_cache, blocks)
+        else:
+            k, v = self.host.pages(kv_cache)
+        if k.dtype != dtype:
+            k, v = k.view(dtype), v.view(dtype)
+        return integration.attend(baseline, q, k, v, options) is not None
+
+    def _why_not_gather(self, page: Tensor, prefills: batches.Prefills) -> str | None:
+        if 2 * page.nbytes * sum(_block_counts(prefills, page)) > _MOST_GATHERED_BYTES:
+            return f"gathering from {self.host.name}'s cache would take more than 1 GiB"
+        scores = sum(q * k for q, k in zip(prefills.seqlens_q, prefills.seqlens_k, strict=True))
+        pays = scores * self.group >= _QUERIES_WORTH_A_GATHER * sum(prefills.seqlens_k)
+        if not (pays or settings.forced_path()):
+            return f"too few queries to pay for gathering from {self.host.name}'s cache (modelled)"
+        return None
+
+    def _show_workspace(self, query: Tensor) -> None:
+        """vLLM sizes its cache by the peak memory of a pass that has no metadata."""
+        if self.refusal or self.cache_refusal or self.is_encoder:
+            return
+        options = self.options.copy()
+        page = query.new_empty((1, 16, *self.heads_of_a_key))
+        if self.cache_dtype not in _16_BIT_CACHES:
+            page, one = page.to(self.fp8), query.new_ones((), dtype=torch.float32)
+            options |= {"k_descale": one, "v_descale": one}
+            options |= {"q_descale": one} if query.itemsize == 1 else {}
+        sequences, keys = min(self.most_sequences, len(query)), self.most_keys
+        size = prefill.workspace_bytes(self.host.baseline, query, page, sequences, keys, options)
+        if size is not None:
+            if self.host.must_gather:
+                size += min(2 * page.nbytes * sequences * -(-keys // 16), _MOST_GATHERED_BYTES)
+            query.new_empty(size, dtype=torch.uint8)
+
+
+def _block_counts(prefills: batches.Prefills, page: Tensor) -> list[int]:
+    return [-(-keys // page.shape[1]) for keys in prefills.seqlens_k]
+
+
+def _list_blocks(batch: Batch, prefills: batches.Prefills, page: Tensor) -> list[Tensor]:
+    """The prefills' blocks end to end, and the block table that finds them in that list."""
+    counts, table = _block_counts(prefills, page), batch.cached_keys["block_table"]
+    blocks = torch.cat([row[:count] for row, count in zip(table, counts, strict=True)])
+    places = torch.arange(len(blocks), dtype=torch.int32, device=table.device)
+    batch.gathered.extend([blocks, pad_sequence(list(places.split(counts)), batch_first=True)])
+    return batch.gathered

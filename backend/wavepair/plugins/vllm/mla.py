@@ -1,0 +1,121 @@
+"""Takes over vLLM's prefill for multi-head latent attention (MLA), whichever backend it chose."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from wavepair.plugins import integration, precision_policy, prefill
+from wavepair.plugins.vllm import MLA_PREFILL, chosen_name
+
+with integration.version_guard("vllm"):
+    from vllm import envs
+    from vllm.config import get_current_vllm_config
+    from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
+
+
+def take_over(backend: Any) -> None:
+    _extend_prefill_backends()
+    integration.wrap(backend.get_impl_cls(), "__init__", partial(_construct_layer, backend))
+
+
+@cache
+def _extend_prefill_backends() -> None:
+    new_tokens = MLAPrefillBackend.run_prefill_new_tokens
+    chunk = MLAPrefillBackend.run_prefill_context_chunk
+    integration.require_signature(new_tokens, "self", "q", "k", "v", "return_softmax_lse", "out")
+    integration.require_signature(chunk, "self", "chunk", "q", "k", "v", "out")
+    integration.wrap(MLAPrefillBackend, "__init__", _construct_prefill)
+
+
+def _construct_layer(
+    backend: Any, init: Callable[..., None], impl: Any, *rest: Any, **named: Any
+) -> None:
+    """Reports the kernels that vLLM runs without asking its prefill backend."""
+    init(impl, *rest, **named)
+    name = chosen_name(get_current_vllm_config(), MLA_PREFILL)
+    if name is None or type(impl) is not backend.get_impl_cls():
+        return
+    integration.announce("vllm", name, backend.get_name())
+    if backend.is_sparse():
+        integration.report_refusal("no support for sparse MLA, whose calls are not counted")
+    if kernel := getattr(impl, "_mla_fp8_prefill_attn", None):
+        reason = "with an FP8 cache, vLLM runs its own FP8 kernel on prompts with no cached prefix"
+        impl._mla_fp8_prefill_attn = partial(_count, reason, kernel)
+
+
+def _count(reason: str, kernel: Callable[..., Any], *rest: Any, **named: Any) -> Any:
+    integration.leave_to_framework(reason)
+    return kernel(*rest, **named)
+
+
+def _construct_prefill(init: Callable[..., None], backend: Any, *rest: Any, **named: Any) -> None:
+    init(backend, *rest, **named)
+    if name := chosen_name(backend.vllm_config, MLA_PREFILL):
+        ours = Prefill(name, backend)
+        backend.run_prefill_new_tokens = ours.new_tokens
+        backend.run_prefill_context_chunk = ours.context_chunk
+
+
+class Prefill:
+    """Keys and values come expanded, at head dims 192 and 128."""
+
+    def __init__(self, name: str, backend: Any) -> None:
+        precision = integration.PRECISION_OF[name]
+        if precision != "native" and precision_policy.keep_16bit().layers:
+            raise ValueError(
+                f"{precision_policy.VARIABLE}: vLLM does not tell MLA prefill its layer"
+            )
+        precision_policy.report_unmatched_in_llm(precision, 0)
+        self.backend = backend
+        self.stock_new_tokens = backend.run_prefill_new_tokens
+        self.stock_context_chunk = backend.run_prefill_context_chunk
+        self.options = {"softmax_scale": backend.scale, "precision": precision}
+        on_aiter = backend.get_name() == "ROCM_AITER_FA"
+        self.baseline = integration.AITER_DEFAULT if on_aiter else integration.OWN_KERNEL
+        self.refusal = prefill.why_untranslatable({"batch invariance": envs.VLLM_BATCH_INVARIANT})
+
+    def new_tokens(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        return_softmax_lse: bool,
+        out: Tensor | None = None,
+        **extras: Any,
+    ) -> Any:
+        batch = self.backend._prefill_metadata
+        options = {"cu_seqlens_k": batch.query_start_loc, "max_seqlen_k": batch.max_query_len}
+        options |= {"causal": True, "return_lse": return_softmax_lse, "out": out}
+        result = self._attend(batch, q, k, v, options, extras)
+        if result is None:
+            return self.stock_new_tokens(q, k, v, return_softmax_lse, out, **extras)
+        return result
+
+    def context_chunk(
+        self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **extras: Any
+    ) -> Any:
+        options = {"cu_seqlens_k": chunk.cu_seq_lens, "max_seqlen_k": chunk.max_seq_len}
+        result = self._attend(chunk, q, k, v, options | {"return_lse": True, "out": out}, extras)
+        if result is None:
+            return self.stock_context_chunk(chunk, q, k, v, out, **extras)
+        if getattr(self.backend, "requires_v_padding", False):  # it may merge ours with its own
+            return pad(result[0], (0, q.shape[-1] - v.shape[-1])), result[1]
+        return result
+
+    def _attend(
+        self,
+        batch: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: dict[str, Any],
+        extras: dict[str, Any],
+    ) -> Any:
+        if refusal := self.refusal or prefill.why_untranslatable(extras):
+            integration.leave_to_framework(refusal)
+            return None
+        options |= {"cu_seqlens_q": batch.query_start_loc, "max_seqlen_q": batch.max_query_len}
+        return integration.attend(self.baseline, q, k, v, options | self.options)

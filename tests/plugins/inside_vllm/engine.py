@@ -1,0 +1,71 @@
+"""A vLLM configuration and attention layer, made by vLLM's own code as an engine makes them."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention import selector
+
+SCALE = 0.11
+LAYERS = 40
+
+
+def configuration(kv_heads=1, dim=128, drafts=0, sequences=8, length=512, heads=2, **attention):
+    """`attention` is as on the command line. Only the model is a mock."""
+    load_general_plugins()
+    config = VllmConfig(attention_config=AttentionConfig(**attention))
+    sizes = {"get_num_attention_heads": heads, "get_num_kv_heads": kv_heads, "get_head_size": dim}
+    sizes["get_total_num_hidden_layers"] = LAYERS
+    config.model_config = mock.Mock(
+        dtype=torch.bfloat16,
+        rswa_window=None,
+        quantization=None,
+        max_model_len=length,
+        **{f"{name}.return_value": n for name, n in sizes.items()},
+    )
+    config.scheduler_config.max_num_seqs = sequences
+    if drafts:
+        config.speculative_config = mock.Mock(
+            num_speculative_tokens=drafts,
+            max_num_new_slots_for_drafting=0,
+            parallel_drafting=False,
+            enable_adaptive_verification=False,
+            attention_backend=None,
+            **{"speculator_config.parallel_drafting": False},
+        )
+    return config
+
+
+@contextmanager
+def loading(config):
+    """As while a worker builds its model. vLLM's memory of its choices ends with it."""
+    select = selector._cached_get_attn_backend
+    (select if hasattr(select, "cache_clear") else select.__wrapped__).cache_clear()
+    with set_current_vllm_config(config):
+        yield
+
+
+def layer(config, cache_dtype="auto", window=None, selection=(), **options):
+    """The backend that vLLM chooses for a layer, and the implementation that it then builds."""
+    model, options = config.model_config, {"alibi_slopes": None} | options
+    with loading(config):
+        backend = selector.get_attn_backend(
+            model.get_head_size(),
+            model.dtype,
+            cache_dtype,
+            has_sink="sinks" in options,
+            attn_type=options.get("attn_type"),
+            has_sliding_window=window is not None,
+            **dict(selection),
+        )
+        sizes = model.get_num_attention_heads(), model.get_head_size(), SCALE
+        impl = backend.get_impl_cls()(
+            *sizes,
+            model.get_num_kv_heads(),
+            sliding_window=window,
+            kv_cache_dtype=cache_dtype,
+            **options,
+        )
+    return backend, impl

@@ -1,0 +1,105 @@
+"""vLLM's prefill for latent attention, on the backends that its ROCm platform chooses."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from aiter.ops import mha
+from vllm._aiter_ops import rocm_aiter_ops
+from vllm.platforms import current_platform
+from vllm.v1.attention import selector
+from vllm.v1.attention.backends import fa_utils
+from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm_on_cpu.device import rocm
+
+import wavepair
+from tests.plugins.batches import starts
+from tests.plugins.inside_vllm import engine
+from tests.plugins.inside_vllm.engine import SCALE
+from tests.support import reference
+from tests.support.reference import relative_error
+
+BF16_ROUNDING = 4e-3
+FP8_ERROR = 0.08
+
+
+@pytest.fixture(params=["ROCM_AITER_FA", "FLASH_ATTN"])
+def host(request, monkeypatch):
+    """The second is what ROCm gets without VLLM_ROCM_USE_AITER=1."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setattr(rocm_aiter_ops, "is_enabled", lambda: request.param == "ROCM_AITER_FA")
+    on_rocm = {
+        "is_flash_attn_varlen_func_available": lambda: True,
+        "compile_flash_attn_varlen_func_from_specs": None,
+        "flash_attn_varlen_func": mha.flash_attn_varlen_func,
+    }
+    for name, value in on_rocm.items():
+        monkeypatch.setattr(fa_utils, name, value, raising=False)
+    for name in ("is_rocm", "is_cpu", "get_mla_prefill_backend_cls", "get_device_capability"):
+        monkeypatch.setattr(current_platform, name, getattr(rocm().RocmPlatform(), name))
+    prefill_selector._auto_select_mla_prefill_backend.cache_clear()
+    mha.calls.clear()
+    return request.param
+
+
+def prefill_backend(**attention):
+    config = engine.configuration(**attention)
+    config.model_config.hf_text_config = SimpleNamespace(
+        qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
+    )
+    with engine.loading(config):
+        selector.get_attn_backend(576, torch.bfloat16, "auto", use_mla=True, num_heads=16)
+        chosen = prefill_selector.get_mla_prefill_backend(config)
+        backend = chosen(2, SCALE, 512, 128, 64, 128, config).clone()
+    backend.prepare_metadata(SimpleNamespace(query_start_loc=starts([70]), max_query_len=70))
+    return backend
+
+
+def inputs(keys):
+    q, k, v = reference.normal_inputs(70, keys, heads=2, dim=192)
+    return q, k, v[..., 64:]
+
+
+@pytest.mark.parametrize("flag", ["backend", "mla_prefill_backend"])
+def test_new_and_cached_tokens_reach_the_fp8_kernel(monkeypatch, served_by, precisions, host, flag):
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    backend = prefill_backend(**{flag: "wavepair_fp8"})
+    assert backend.get_name() == host
+    chunk = SimpleNamespace(cu_seq_lens=starts([40]), max_seq_len=40)
+    vars(chunk).update(vars(backend._prefill_metadata))
+    with served_by(hip=2):
+        new = backend.run_prefill_new_tokens(*(x[0] for x in inputs(70)), return_softmax_lse=True)
+        cached = backend.run_prefill_context_chunk(chunk, *(x[0] for x in inputs(40)))
+    assert precisions() == "88"
+    for (out, lse), keys, causal in ((new, 70, True), (cached, 40, False)):
+        exact, exact_lse = reference.attention(*inputs(keys), SCALE, causal)
+        assert relative_error(out[..., :128], exact[0]) < FP8_ERROR
+        assert relative_error(lse, exact_lse[0]) < FP8_ERROR
+
+
+def test_16_bits_stay_with_vllm(served_by, host):
+    backend = prefill_backend(backend="wavepair")
+    with served_by(framework=1):
+        out = backend.run_prefill_new_tokens(*(x[0] for x in inputs(70)), return_softmax_lse=False)
+    exact = reference.attention(*inputs(70), SCALE, causal=True)[0]
+    assert relative_error(out[..., :128], exact[0]) < BF16_ROUNDING
+
+
+def test_the_kernel_that_vllm_runs_on_an_fp8_cache_is_counted(monkeypatch, served_by, caplog):
+    stock = AttentionBackendEnum.ROCM_AITER_MLA.get_class()
+    assert callable(stock.get_impl_cls()._mla_fp8_prefill_attn)
+    members = {"__init__": lambda self: None, "_mla_fp8_prefill_attn": mock.Mock()}
+    impl = type("Bare", (stock.get_impl_cls(),), members)
+    backend = type("Bare", (stock,), {"get_impl_cls": staticmethod(lambda: impl)})
+    monkeypatch.setattr(selector, "resolve_obj_by_qualname", lambda path: backend)
+    with engine.loading(engine.configuration(mla_prefill_backend="wavepair_fp8")):
+        layer = selector.get_attn_backend(576, torch.bfloat16, "fp8", use_mla=True).get_impl_cls()()
+    with served_by(framework=1):
+        layer._mla_fp8_prefill_attn("q")
+    impl._mla_fp8_prefill_attn.assert_called_once_with("q")
+    assert "with an FP8 cache, vLLM runs its own" in caplog.text
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    with pytest.raises(wavepair.UnsupportedCallError, match="FP8 cache"):
+        layer._mla_fp8_prefill_attn("q")
