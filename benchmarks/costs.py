@@ -1,7 +1,7 @@
 """Fits the terms of the HIP path's cost estimate to the cycle model, and records them.
 
-Each variant's attention workgroup is timed on a few small tiles, with the GPU nearly idle and with
-every CU busy. The passes around it are timed as whole launches.
+A variant's loop is timed as benchmarks/cycles.py times it. Its fixed costs come from a few small
+tiles, with the GPU nearly idle and with every CU busy. The passes are timed as whole launches.
 """
 
 import argparse
@@ -21,7 +21,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # for toolchain/
 
 from cdnasim import timing
 from modelled import aiter_v3, estimate, ours
-from modelled.problem import WHOLE, Contender, Inputs, Problem, Step, Tile, inputs
+from modelled.problem import EMPTY, WHOLE, Contender, Inputs, Problem, Step, Tile, inputs
 from wavepair.core import config
 from wavepair.core.call import ROUNDINGS
 from wavepair.paths.hip import aiter_cost, cost, manifest
@@ -32,7 +32,7 @@ _HEADER = """\
 # Modelled cycles of each kernel variant and of AITER's, written by benchmarks/costs.py.
 # backend/wavepair/paths/hip/cost.py explains the terms. A variant that is missing gets rough ones.
 """
-_PROBE_BLOCKS = (6, 14)
+_PROBE_BLOCKS = (4, 8)
 _SHARERS = 4  # CUs of an XCD that read the same keys at once
 
 Terms = dict[str, float]
@@ -53,9 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for key in chosen:
         table[key] = fits[key]()
         print(_entry(key, table[key]), flush=True)
-    if options.record:
-        entries = [_entry(key, table[key]) for key in sorted(fits) if key in table]
-        RECORDED.write_text("\n".join([_HEADER, *entries, ""]))
+        if options.record:
+            entries = [_entry(each, table[each]) for each in sorted(fits) if each in table]
+            RECORDED.write_text("\n".join([_HEADER, *entries, ""]))
 
 
 def variants() -> dict[str, Callable[[], Terms]]:
@@ -63,7 +63,7 @@ def variants() -> dict[str, Callable[[], Terms]]:
     fits: dict[str, Callable[[], Terms]] = {}
     for kernel in manifest.kernels():
         fit = _fit_ours if kernel.role == "attention" else _fit_pass
-        fits[cost.variant(kernel)] = partial(fit, kernel)
+        fits.setdefault(cost.variant(kernel), partial(fit, kernel))
     for arch in aiter_cost.BLOCK_KEYS:
         for rounding in ROUNDINGS:
             for causal in (False, True):
@@ -88,47 +88,51 @@ def _fit_attention(contender: Contender, problem: Problem) -> Terms:
     chip, tile = timing.parameters(problem.arch), contender.tile(problem)
     rows, (few, many) = tile.queries, _PROBE_BLOCKS
 
-    def timed(queries: int, blocks: int, **changes: Any) -> tuple[Step, float, float]:
-        """The first workgroup's cycles with a quarter of the CUs busy, and with all."""
-        small = {"lengths": ((queries, blocks * tile.keys),), "compute_units": 1, **changes}
-        step = _attention_step(contender, replace(problem, **small))
-        trace = step.record([0])
-        crowds = (estimate.Crowd(problem.units // n, _SHARERS) for n in (4, 1))
-        quiet, busy = (timing.run(trace, chip, estimate.company(step, x)).cycles for x in crowds)
+    def busy_and_quiet(step: Step, workgroup: int = 0) -> Iterator[float]:
+        """The workgroup's cycles with every CU busy, and then with a quarter of them."""
+        trace = step.record([workgroup])
         overheads.append(timing.launch_overhead(trace, chip))
-        return step, quiet, busy
+        for share in (1, 4):
+            company = estimate.company(step, estimate.Crowd(problem.units // share, _SHARERS))
+            yield timing.run(trace, chip, company).cycles
 
+    def probe(queries: int, blocks: int, **changes: Any) -> Step:
+        small = {"lengths": ((queries, blocks * tile.keys),), "compute_units": 1, **changes}
+        return _attention_step(contender, replace(problem, **small))
+
+    long = replace(problem, lengths=((16384, 16384),), heads=32, kv_heads=32)
+    block, diagonal = estimate.loop(contender, long, chip).cycles, rows // tile.keys
     overheads: list[float] = []
     facts, cycles = [], []
-    for queries in (rows // 2, rows):
-        for blocks in (
-            few + rows // tile.keys * problem.causal,
-            many + rows // tile.keys * problem.causal,
-        ):
-            step, *both = timed(queries, blocks)
-            loop, full = step.jobs[0].blocks, queries == rows
-            cycles += both
-            facts += [(loop * full, loop * (not full), 1, x, x * queries) for x in (0.25, 1)]
-    names = "block", "half_block", "tile", "crowd", "row"
-    terms = _least_squares(names, facts, cycles) | {"launch": max(overheads)}
+    for queries, blocks in ((rows, few), (rows // 2, few), (rows // 2, many)):
+        step = probe(queries, blocks + diagonal * problem.causal)
+        loop, full = step.jobs[0].blocks, queries == rows
+        cycles += [x - full * loop * block for x in busy_and_quiet(step)]
+        facts += [(loop * (not full), 1, x, x * queries) for x in (1, 1 / 4)]
+    fitted = _least_squares(("half_block", "tile", "crowd", "row"), facts, cycles)
+    terms = {"block": block, **fitted, "launch": max(overheads)}
 
-    def excess(step: Step, busy: float, jobs: int = 1) -> float:
-        """Over what so many whole tiles with the first workgroup's keys would take."""
+    def excess(step: Step, tiles: int = 1) -> float:
+        """The first workgroup's cycles, over those of so many whole tiles with its keys."""
         fixed = terms["tile"] + terms["crowd"] + rows * terms["row"]
-        queue = step.queues[0] if step.queues else [0]
-        return busy - jobs * fixed - terms["block"] * sum(step.jobs[n].blocks for n in queue)
+        blocks = sum(step.jobs[n].blocks for n in (step.queues[0] if step.queues else [0]))
+        return next(busy_and_quiet(step)) - tiles * fixed - blocks * terms["block"]
 
+    if not problem.varlen:
+        terms["packed"] = excess(probe(rows, few + diagonal * problem.causal, varlen=True))
     if contender is aiter_v3:
         if problem.causal:  # a workgroup takes two tiles
-            step, _, busy = timed(2 * rows, 2 * rows // tile.keys)
-            terms["overlap"] = -excess(step, busy, 2)
+            terms["overlap"] = -excess(probe(2 * rows, 2 * diagonal), tiles=2)
         return terms
-    step, _, busy = timed(rows, 4 * many, compute_units=4)
-    assert step.jobs[0].kind != WHOLE
-    terms["split_row"] = excess(step, busy) / rows
-    if step.queues:
-        step, _, busy = timed(3 * rows, few)
-        terms["overlap"] = -excess(step, busy, 3) / 2
+    split = probe(rows, 4 * many, compute_units=4)
+    assert split.jobs[0].kind != WHOLE
+    terms["split_row"] = excess(split) / rows
+    if split.queues:
+        terms["overlap"] = -excess(probe(3 * rows, few), tiles=3) / 2
+    else:
+        ragged = probe(rows, few, varlen=True, lengths=((rows, rows),) * 2)
+        spare = [job.kind for job in ragged.jobs].index(EMPTY)
+        terms["spare"] = next(busy_and_quiet(ragged, spare))
     return terms
 
 
@@ -136,7 +140,8 @@ def _fit_pass(kernel: Kernel) -> Terms:
     contender, problem = _reaching(kernel)
     alone, chip = replace(contender, only=kernel.role), timing.parameters(problem.arch)
     tile_rows, units = contender.tile(problem).queries, problem.units
-    facts, cycles = [], []
+    facts: list[tuple[float, ...]] = []
+    cycles = []
     if kernel.role == "combine":
         for heads in (units // 32, units // 8, units // 4, units // 2 - 4, units * 2 // 3):
             large = replace(problem, lengths=((tile_rows, 1 << 15),), heads=heads, kv_heads=1)
@@ -149,9 +154,9 @@ def _fit_pass(kernel: Kernel) -> Terms:
     for heads in (units // 4, 4 * units):
         large = replace(problem, lengths=((1, 256),), heads=heads, kv_heads=heads)
         rows = heads * (256 if kernel.role == "quantize" else 1)
-        facts.append((1, rows / units, 0))
+        facts.append((1, rows / units))
         cycles.append(estimate.whole_call(alone, large, chip))
-    return _least_squares(("launch", "row"), [x[:2] for x in facts], cycles)
+    return _least_squares(("launch", "row"), facts, cycles)
 
 
 def _least_squares(

@@ -30,7 +30,7 @@ def explain(batch, heads, len_q, len_k, **options):
         ((1, 32, 8192, 8192), {"causal": True}, "hip"),
         ((1, 32, 256, 8192), {"causal": True}, "hip"),
         ((8, 32, 256, 8192), {"causal": True}, "aiter"),
-        ((1, 16, 8192, 8192), {"causal": True}, "aiter"),
+        ((1, 16, 8192, 8192), {"causal": True, "rounding": "rtna"}, "aiter"),
         ((1, 32, 2048, 2048), {}, "aiter"),
         ((32, 32, 64, 64), {}, "hip"),
         ((1, 32, 8192, 8192), {"window_size": (4096, 0)}, "aiter"),
@@ -75,7 +75,7 @@ def test_grouped_heads_fill_our_tile(kv_heads, path):
 @pytest.mark.parametrize(
     ("lengths", "most"), [([], 0), ([0], 0), ([0, 5], 0), ([3, 900], 5), ([1], 999)]
 )
-def test_the_forecast_takes_empty_batches_and_wrong_bounds(lengths, most):
+def test_the_estimate_takes_empty_batches_and_wrong_bounds(lengths, most):
     x = torch.empty(sum(lengths), 4, 128, dtype=torch.bfloat16)
     packing = {"cu_seqlens_q": starts(lengths), "cu_seqlens_k": starts(lengths)}
     with aiter_stand_in():
@@ -84,7 +84,7 @@ def test_the_forecast_takes_empty_batches_and_wrong_bounds(lengths, most):
 
 
 @pytest.mark.parametrize(("lengths", "heads"), [([], 4), ([4], 0)])
-def test_the_forecast_takes_rows_without_a_sequence_or_a_head(lengths, heads):
+def test_the_estimate_takes_rows_without_a_sequence_or_a_head(lengths, heads):
     q, k = (torch.empty(4, n, 128, dtype=torch.bfloat16) for n in (heads, 1))
     packing = {"cu_seqlens_q": starts(lengths), "cu_seqlens_k": starts(lengths)}
     with aiter_stand_in():

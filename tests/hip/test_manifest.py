@@ -44,7 +44,8 @@ def test_every_rounding_means_nearest_even_on_gfx950(rounding):
     ("chip", "fields", "reason"),
     [
         (MI300X, {"dtype": torch.float32, "kv_dtype": torch.float32}, "kernel for float32"),
-        (MI300X, {"precision": "fp8"}, "kernel for precision='fp8'"),
+        (MI300X, {"precision": "fp8"}, "no support for precision='fp8'"),
+        (MI300X, {"kv_dtype": FP8}, "no support for FP8 inputs"),
         (MI300X, {"head_dim": 64, "head_dim_v": 64}, "kernel for head dims 64/64"),
         (MI355X, {"kv_dtype": FP8}, "only with precision='fp8'"),
         (MI355X, {"kv_dtype": torch.float8_e4m3fnuz, "precision": "fp8"}, "for float8_e4m3fnuz"),

@@ -121,7 +121,7 @@ def test_causal_tiles_start_longest_first():
 
 @each([kernel for kernel in GEOMETRIES if kernel.persistent])
 @pytest.mark.parametrize("units", [256, 32])
-@pytest.mark.parametrize(("heads", "tokens"), [(32, 16384), (128, 2048), (40, 9000)])
+@pytest.mark.parametrize(("heads", "tokens"), [(32, 16384), (128, 2048), (40, 9000), (64, 4000)])
 def test_persistent_workgroups_get_even_shares_of_causal_tiles(kernel, units, heads, tokens):
     arch, dtype = kernel.code_object.arch, asking_for(kernel, kernel.qk)["dtype"]
     problem = Problem(

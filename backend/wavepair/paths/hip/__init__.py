@@ -13,7 +13,7 @@ from wavepair.core.devices import Chip
 from wavepair.core.plan import Refusal
 from wavepair.paths.hip import manifest, planner, runtime, simulated
 
-features = frozenset().union(*map(manifest.features, manifest.kernels(role="attention")))
+features = manifest.all_features()
 
 
 def check_chip(chip: Chip) -> Refusal | None:

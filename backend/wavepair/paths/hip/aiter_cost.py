@@ -32,7 +32,10 @@ def cycles(call: Call) -> float | None:
     ]
     crowding = min(1, sum(count for count, _ in workgroups) / units)
     jobs = [
-        (count, costs.overlap + sum(costs.job(tile, TILE_ROWS, crowding) for tile in own))
+        (
+            count,
+            costs.overlap + sum(costs.job(tile, TILE_ROWS, crowding, call.varlen) for tile in own),
+        )
         for count, own in workgroups
     ]
     return costs.launch + cost.makespan(jobs, units)

@@ -13,6 +13,7 @@ from wavepair.paths.hip.tiles import Run
 # For a variant without recorded costs: one CU's rate in 16 bits, and the share that a loop reaches.
 _FLOPS_PER_CYCLE = {"gfx942": 2048, "gfx950": 4096}
 _USUALLY_BUSY = 0.85
+_16_BIT = ("bf16", "fp16")
 
 
 class AttentionCosts(NamedTuple):
@@ -25,13 +26,18 @@ class AttentionCosts(NamedTuple):
     crowd: float = 4000  # more for each tile
     row: float = 30  # more for each of its queries
     split_row: float = 20  # more again, if it writes fp32 partial results
+    packed: float = 0  # more for each tile of a varlen call, which reads cu_seqlens
+    spare: float = 0  # a workgroup whose tile is spare
     overlap: float = 0  # less for each tile that follows another in one workgroup
 
-    def job(self, run: Run, tile_rows: int, crowding: float) -> float:
+    def job(self, run: Run, tile_rows: int, crowding: float, varlen: bool = False) -> float:
         """`crowding` is the share of CUs that have work."""
+        if not run.rows:
+            return self.spare
+        fixed = self.tile - self.overlap + self.packed * varlen
         memory = self.crowd + run.rows * (self.row + self.split_row * run.is_split)
         block = self.block if 2 * run.rows > tile_rows else self.half_block
-        return self.tile - self.overlap + crowding * memory + run.blocks * block
+        return max(1, fixed + crowding * memory + run.blocks * block)
 
 
 class PassCosts(NamedTuple):
@@ -46,14 +52,17 @@ class PassCosts(NamedTuple):
 
 
 def variant(kernel: Kernel) -> str:
-    """Its key among the recorded costs. It changes with the kernel's config, and not its name."""
-    words = [kernel.code_object.arch, kernel.role, "+".join(kernel.dtypes)]
+    """Its key among the recorded costs, made of the attributes that change its speed."""
+    words = [kernel.code_object.arch, kernel.role]
     if kernel.role in ("attention", "quantize"):
-        words += [f"{kernel.qk}/{kernel.pv}", f"{kernel.head_dim}/{kernel.head_dim_v}"]
-    if kernel.role in ("attention", "combine"):
-        words += [kernel.rounding, f"{kernel.waves}x{kernel.wave_rows}"]
+        qk, pv = ("16-bit" if x in _16_BIT else x for x in (kernel.qk, kernel.pv))
+        words += [f"{qk}/{pv}", f"{kernel.head_dim}/{kernel.head_dim_v}"]
     if kernel.role == "attention":
-        words += [f"{kernel.block_keys}-key", kernel.p_form, *["paged"] * kernel.paged]
+        words += [
+            f"{kernel.tile_rows}x{kernel.block_keys}",
+            kernel.p_form,
+            *["paged"] * kernel.paged,
+        ]
     return " ".join(words)
 
 
@@ -66,7 +75,7 @@ def of_attention(kernel: Kernel) -> AttentionCosts:
     if terms := recorded(variant(kernel)):
         return AttentionCosts(**terms)
     flops = 2 * kernel.tile_rows * kernel.block_keys * (kernel.head_dim + kernel.head_dim_v)
-    rate = _FLOPS_PER_CYCLE[kernel.code_object.arch] * (1 if kernel.qk in ("bf16", "fp16") else 2)
+    rate = _FLOPS_PER_CYCLE[kernel.code_object.arch] * (1 if kernel.qk in _16_BIT else 2)
     block = flops / rate / _USUALLY_BUSY
     return AttentionCosts(block, block)
 
@@ -83,7 +92,7 @@ def makespan(jobs: list[tuple[int, float]], units: int) -> float:
     """
     free = [(0.0, units)]  # from when, and how many CUs; sorted
     for waiting, cycles in jobs:
-        while waiting:
+        while waiting and cycles:
             # The CUs that come free within one job of the earliest each take one job in a round.
             earliest, ready, places = free[0][0], 0, 0
             while places < len(free) and ready < waiting and free[places][0] < earliest + cycles:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from wavepair.core.call import FP8_DTYPES, Call, Feature, dtype_name, output_dtype
+from wavepair.core.call import Call, Feature, dtype_name, output_dtype
 from wavepair.core.plan import Refusal
 
 FOLDER = Path(__file__).parents[2] / "code_objects"
@@ -25,6 +25,7 @@ class CodeObject:
     formats: dict[str, int]  # the values of `Format`
     params: dict[str, tuple[int, str]]  # each field's offset and `struct` code
     params_bytes: int
+    exists: bool  # beside its manifest
 
     @property
     def path(self) -> Path:
@@ -65,7 +66,9 @@ def kernels(arch: str | None = None, role: str | None = None) -> list[Kernel]:
     for file in sorted(FOLDER.glob("*.json")):
         manifest = json.loads(file.read_bytes())
         if entries := manifest.pop("kernels"):
-            code_object = CodeObject(file.stem, **manifest)
+            code_object = CodeObject(
+                file.stem, exists=file.with_suffix(".hsaco").exists(), **manifest
+            )
             found += [Kernel(code_object=code_object, **entry) for entry in entries]
     return found
 
@@ -79,14 +82,21 @@ def features(kernel: Kernel) -> frozenset[Feature]:
     return frozenset(found | {Feature.PAGED} if kernel.paged else found)
 
 
+@cache
+def all_features(arch: str | None = None) -> frozenset[Feature]:
+    return frozenset().union(*map(features, kernels(arch, "attention")))
+
+
 def select(call: Call) -> Kernels | Refusal:
-    arch, precision = call.chip.arch, call.precision
+    arch, precision, asked = call.chip.arch, call.precision, call.features
+    if not asked <= all_features(arch):
+        return str(call.lacks(*all_features(arch)))
     q, kv = FORMATS.get(call.dtype), FORMATS.get(call.kv_dtype)
     formats = precision.qk or q, precision.pv or q
-    quantizes, asked = formats != (kv, kv), call.features
-    if quantizes and call.kv_dtype in FP8_DTYPES and kv is None:
+    quantizes = formats != (kv, kv)
+    if kv is None:
         return f"no {arch} kernel for {dtype_name(call.kv_dtype)}"
-    if quantizes and not precision.reduced and q is not None:
+    if quantizes and not precision.reduced:
         return f"the {arch} kernels take an FP8 cache only with precision='fp8'"
 
     paged = call.page_size > 0 and not quantizes  # the quantizing pass gathers the pages

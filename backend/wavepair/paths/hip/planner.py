@@ -1,7 +1,6 @@
 """The plan of a call on the HIP kernels. The GPU and the simulator run the same one."""
 
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def check(kernels: Kernels, call: Call) -> Refusal | None:
     """Why these kernels cannot serve the call after all, if they cannot."""
     kernel = kernels.attention
     for each in {each.code_object for each in kernels if each}:
-        if not each.path.exists():
+        if not each.exists:
             return f"{each.path.name} is missing; reinstall wavepair to build it"
     heads, tiles_per_head = tiles.numbering(kernel, call)
     too_wide = 2 * call.heads * call.head_dim > kernel.max_row_stride
@@ -53,7 +52,7 @@ class HipPlan:
         self._grids: dict[Call, schedule.Grid] = {}
         self._programs: dict[Hashable, Program] = {}
 
-    @cached_property
+    @property
     def cycles(self) -> float:
         call, (attention, _, quantize, mean_key) = self.call, self.kernels
         if self._is_empty():
@@ -68,7 +67,7 @@ class HipPlan:
             cycles += cost.of_pass(mean_key).total(call.batch * call.kv_heads, units)
         return cycles
 
-    @cached_property
+    @property
     def workspace_bytes(self) -> int:
         """Packed keys are taken to have at most max_seqlen_k rows for each sequence."""
         call, kernel = self.call, self.kernels.attention

@@ -25,8 +25,7 @@ _MAX_SECTION_HEADS = 4096
 _RAGGED_WORKGROUPS_PER_CU = 2
 # How much longer than the most even deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
-_TRIED_SECTIONS = 4
-_SAMPLED_WORKGROUPS = 8
+_TRIED_SECTIONS = 3
 
 
 class Split(NamedTuple):
@@ -89,10 +88,10 @@ class _Estimate:
             rows = n * sum([run.tiles * run.rows for run in shared])
             combine = self._combine.total(rows, self.units, n)
 
-        costs, tile_rows = self._costs, self._kernel.tile_rows
+        costs, tile_rows, varlen = self._costs, self._kernel.tile_rows, self._call.varlen
         working = [run for run in runs if run.rows]
         crowding = 1 if busy else min(1, tiles.count(working) / self.units)
-        jobs = [(run.tiles, costs.job(run, tile_rows, crowding)) for run in working]
+        jobs = [(run.tiles, costs.job(run, tile_rows, crowding, varlen)) for run in runs]
         starts = ceil_div(_workgroups(self._kernel, self._call, tiles.count(working)), self.units)
         attention = cost.makespan(jobs, self.reached_units) + starts * costs.overlap
         return costs.launch + attention + combine
@@ -134,15 +133,16 @@ def _split_unequal(estimate: _Estimate, call: Call, runs: list[Run], heads: int)
 
 
 def _splits_of_all(runs: list[Run], units: int) -> Iterator[Split]:
-    """A few counts of KV splits: those that just fill a round, and a geometric series."""
+    """A few counts of KV splits: small ones, those that just fill a round, and shares of those."""
     count, longest = tiles.count(runs), int(max(run.blocks for run in runs))
-    if working := sum(run.tiles for run in runs if run.rows):
-        most = min(longest, MAX_PARTIALS_PER_CU * units // count, _MAX_KV_SPLITS)
-        fills = min(most, units // working)
-        tried = {2, 3, most, min(most, 2 * units // working), fills, fills * 2 // 3, fills // 2}
-        for kv_splits in sorted(tried | {fills // 4}):
-            if 1 < kv_splits <= most:  # rounding up a split's share may leave the last ones idle
-                yield Split(0, count, ceil_div(longest, ceil_div(longest, kv_splits)))
+    if not (working := sum(run.tiles for run in runs if run.rows)):
+        return
+    most = min(longest, MAX_PARTIALS_PER_CU * units // count, _MAX_KV_SPLITS)
+    one_round, two_rounds = (min(most, rounds * units // working) for rounds in (1, 2))
+    tried = {2, 3, 4, most, two_rounds, *(one_round * n // 4 for n in (1, 2, 3, 4))}
+    # A split's share of blocks is rounded up, which may leave the last splits none.
+    useful = {ceil_div(longest, ceil_div(longest, n)) for n in tried if 1 < n <= most}
+    yield from (Split(0, count, kv_splits) for kv_splits in sorted(useful))
 
 
 def _in_full_rounds(runs: list[Run], heads: int, units: int) -> int:
@@ -174,23 +174,31 @@ def _section_heads(kernel: Kernel, call: Call, heads: int, tiles_per_head: int) 
     sizes = (n for n in range(xcds, min(heads, _MAX_SECTION_HEADS), xcds) if heads % n == 0)
     if not (kernel.persistent and call.causal and jobs > units) or _is_ragged(call):
         return next((n for n in sizes if n * tiles_per_head >= _SECTION_ROUNDS * units), heads)
+    return _evenly_dealt_section(kernel, call, islice(sizes, _TRIED_SECTIONS))
 
-    # Persistent workgroups take jobs in a fixed order: even rounds forwards, odd ones backwards.
-    costs, workgroups = cost.of_attention(kernel), _workgroups(kernel, call, jobs)
-    working = tiles.count([run for run in tiles.of_head(kernel, call) if run.rows])
-    first = costs.job(Run(1, kernel.tile_rows, call.seqlen_k / kernel.block_keys), 0, 1)
+
+def _evenly_dealt_section(kernel: Kernel, call: Call, sections: Iterator[int]) -> int:
+    """The first that shares causal tiles out about as evenly as one section of every head does.
+
+    Persistent workgroups take jobs in a fixed order: even rounds forwards, odd ones backwards.
+    """
+    heads, tiles_per_head = tiles.numbering(kernel, call)
+    jobs, costs = heads * tiles_per_head, cost.of_attention(kernel)
+    workgroups = _workgroups(kernel, call, jobs)
+    # Neighbours on different XCDs get tiles of one length, so one XCD's workgroups stand for all.
+    # Where a CU gets several in turn, a sample is enough.
+    sampled = range(0, workgroups, call.chip.xcds * (workgroups // call.chip.compute_units))
+    trip = 2 * workgroups
+    queues = [[*range(own, jobs, trip), *range(trip - 1 - own, jobs, trip)] for own in sampled]
+
+    # A head's tiles shorten by equal steps.
+    working = sum(run.tiles for run in tiles.of_head(kernel, call) if run.rows)
+    first = costs.job(Run(1, kernel.tile_rows, call.seqlen_k / kernel.block_keys), 0, crowding=1)
     step = costs.block * min(call.seqlen_q, call.seqlen_k) / kernel.block_keys / max(1, working)
-    sampled = (
-        (workgroups - 1) * n // (_SAMPLED_WORKGROUPS - 1) for n in range(_SAMPLED_WORKGROUPS)
-    )
-    queues = [
-        [*range(own, jobs, 2 * workgroups), *range(2 * workgroups - 1 - own, jobs, 2 * workgroups)]
-        for own in sampled
-    ]
 
     def longest(section: int) -> float:
         places = ([job // section % tiles_per_head for job in queue] for queue in queues)
         return max(sum([first - n * step for n in each if n < working]) for each in places)
 
     enough = _DEAL_SLACK * longest(heads)
-    return next((n for n in islice(sizes, _TRIED_SECTIONS) if longest(n) <= enough), heads)
+    return next((n for n in sections if longest(n) <= enough), heads)

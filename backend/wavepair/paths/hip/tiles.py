@@ -6,12 +6,14 @@ small one. Up to that bound the list is exact; past it, neighbours are averaged.
 
 from collections import Counter
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 from wavepair.core.call import Call
 from wavepair.paths.hip.manifest import Kernel
 
 _MAX_RUNS = 24
+_FEW_ROUNDS = 6
 _SAMPLED_SEQUENCES = 32
 
 
@@ -60,13 +62,17 @@ def likely_lengths(call: Call) -> list[Sequences]:
 def of_head(kernel: Kernel, call: Call) -> list[Run]:
     """One KV head's tiles in order, for the likely lengths."""
     if not call.varlen:
-        return _of_sequence(kernel, call, call.seqlen_q, call.seqlen_k)
+        return _of_sequence(kernel, call, call.seqlen_q, call.seqlen_k, _MAX_RUNS)
     runs: list[Run] = []
     sequence = row = tile = 0
     classes = likely_lengths(call)
+    # In a grid of a few rounds, the order of long and short tiles counts for more.
+    few_rounds = prod(numbering(kernel, call)) <= _FEW_ROUNDS * call.chip.compute_units
+    detail = 3 if few_rounds else 1
     for batch, queries, keys in classes:
-        own = _of_sequence(kernel, call, queries, keys)
-        for share in shares(batch, _MAX_RUNS // len(classes) // (len(own) + 1)):
+        most = _MAX_RUNS // len(classes)
+        own = _of_sequence(kernel, call, queries, keys, _MAX_RUNS if batch == 1 else most)
+        for share in _shares(batch, detail * most // (len(own) + 1)):
             sequence, row = sequence + share, row + share * queries
             start, tile = tile, _first_tile(kernel, call, sequence, row)
             runs += scaled(own, share)
@@ -109,7 +115,7 @@ def scaled(runs: list[Run], times: int) -> list[Run]:
 
 
 def repeated(runs: list[Run], times: int) -> list[Run]:
-    pieces = shares(times, _MAX_RUNS // len(runs) if len(runs) > 1 else 1)
+    pieces = _shares(times, _MAX_RUNS // len(runs) if len(runs) > 1 else 1)
     return [run for share in pieces for run in scaled(runs, share)]
 
 
@@ -123,15 +129,15 @@ def cut(runs: list[Run], tiles: int) -> tuple[list[Run], list[Run]]:
     return runs, []
 
 
-def shares(total: int, most: int) -> list[int]:
-    """`total` in nearly equal shares: ones if that makes at most `most`, and at least one."""
-    pieces = min(total, max(1, most))
-    return [total * (n + 1) // pieces - total * n // pieces for n in range(pieces)]
+def _shares(repeats: int, most: int) -> list[int]:
+    """At most `most` groups of repeats. The last stay single, since they decide how a grid ends."""
+    singles = max(0, min(repeats, most) - 1)
+    return [repeats - singles, *[1] * singles]
 
 
-def _of_sequence(kernel: Kernel, call: Call, queries: int, keys: int) -> list[Run]:
+def _of_sequence(kernel: Kernel, call: Call, queries: int, keys: int, most: int) -> list[Run]:
     full, left = divmod(_wave_tiles(kernel, call, queries), kernel.waves)
-    levels = min(full, _MAX_RUNS if call.causal else 1)
+    levels = min(full, most if call.causal else 1)
     runs = []
     for first, end in pairwise(full * n // max(1, levels) for n in range(levels + 1)):
         blocks = blocks_seen(kernel, call, keys, first) + blocks_seen(kernel, call, keys, end - 1)
