@@ -28,7 +28,8 @@ EXTRAS = [name for name, spec in INPUTS.items() if spec.is_extra]
 
 def call_with(name):
     """A valid call, and a tensor of ones for it that is made from the declaration of `name`."""
-    spec, sizes = INPUTS[name], {"batch": 2, "heads": 4, "seqlen_q": 6, "seqlen_k": 10}
+    spec = INPUTS[name]
+    sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "seqlen_q": 6, "seqlen_k": 10}
     tensor = torch.ones([sizes[axis] for axis in spec.shapes[0]], dtype=spec.dtype)
     return FUNCTIONS[bool(spec.varlen)], PACKED if spec.varlen else DENSE, tensor
 
