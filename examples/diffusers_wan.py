@@ -14,7 +14,7 @@ from wavepair.plugins.diffusers import enable
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
-    parser.add_argument("--precision", choices=("native", "fp8"), default="native")
+    parser.add_argument("--precision", default="native", help="or int8, fp8, mxfp6, mxfp4")
     parser.add_argument("--shape", type=int, nargs=3, default=(81, 480, 832), help="frames, H, W")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--output", default="ferry.gif")

@@ -71,7 +71,9 @@ def test_aiters_kernels_are_timed_in_equal_rounding(aiter, tmp_path):
     assert [name for name in rows if " in " not in name] == [
         *("wavepair", "sdpa", "aiter v3", "aiter v3 fp8", "aiter v4 int8/fp8")
     ]
-    assert list(workload["skipped"]) == ["aiter v4", "aiter v4 fp8"]
+    assert list(workload["skipped"]) == [
+        f"aiter v4{x}" for x in ("", " fp8", " mxfp6/fp8", " mxfp4/fp8")
+    ]
     assert [given["how_v3_bf16_cvt"] for _, given in aiter.calls[:2]] == [2, 2]
     assert (rows["aiter v3"]["rounding"], rows["sdpa"]["rounding"]) == ("rtz", None)
     assert rows["aiter v3"]["error"] < 3e-3 < 2e-2 < rows["aiter v3 fp8"]["error"] < 8e-2
@@ -92,6 +94,19 @@ def test_aiter_also_runs_in_each_frameworks_rounding(aiter):
     passed = [given["how_v3_bf16_cvt"] for name, given in aiter.calls if "fp8" not in name]
     assert passed[:4] == [0, 0, 1, 2]
     assert "aiter v3 in vllm" not in by_name(measured("1x2x200,dtype=float16")[1])
+
+
+def test_each_precision_has_a_row_even_where_routing_passes_it_over(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    here = Machine(Chip("gfx950", 256, simulated=True), "", 0, {})
+    workload = bench.measure(workloads.parse("1x1x16", here.chip), here, seconds=1)
+    rows = by_name(workload)
+    assert workload["problems"] == []
+    for name in workloads.REDUCED:
+        row = rows.get(f"wavepair {name}") or rows[f"wavepair {name} on hip"]
+        assert (row["path"], row["precision"]) == ("hip", name)
+        assert row["error"] > 3 * rows["wavepair"]["error"]
+    assert "wavepair fp8" not in rows
 
 
 def test_a_ruinous_error_is_a_problem(monkeypatch, command, tmp_path):
@@ -182,6 +197,7 @@ def test_a_models_name_takes_options():
         (["1x2x16 384"], "a space inside the number '16 384'"),
         (["1x2x64,len_k=-1"], "len_k takes a whole number"),
         (["1x4x64,kv_heads=3"], "4 heads, which is not a multiple of k's 3"),
+        (["1x2x64,fp8"], "in every precision"),
         (["1x2x64,varlen"], "takes none of varlen"),
         (["--plot=plot.gif"], "must end in one of"),
         (["--plot=absent/plot.png"], "there is no folder absent"),

@@ -14,13 +14,15 @@ from wavepair.cli.worker import ChildError, Worker, one_line
 from wavepair.cli.workloads import Workload
 from wavepair.core import settings
 from wavepair.core.call import Call, Feature, Operands, dtype_name
+from wavepair.core.precision import PRECISIONS
 from wavepair.dispatch import dispatcher, routing, samples, self_check
 
 Row = dict[str, Any]
 
 _SIMULATED_TOKENS = 512
-# By precision. On real activations 16 bits err by about 0.002, and FP8 by about 0.06.
-_RUINOUS_ERROR = {"native": 0.02, "fp8": 0.2}
+# By the bits of Q and K. On real activations 16 bits err by about 0.002, 8 or 6 by up to 0.07, and
+# 4 by 0.2.
+_RUINOUS_ERROR = {16: 0.02, 8: 0.2, 6: 0.2, 4: 0.4}
 # What each framework asks of AITER. SGLang's LLM runtime asks the same as vLLM.
 _HOST_ROUNDINGS = {"vllm": "rtna", "sglang diffusion": "rtz"}
 
@@ -57,7 +59,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
     for contender, row in _our_entries(call, operands, judge):
         if row["error"] is None:
             problems.append(f"{workload.name}: the output of {contender.name} is not finite")
-        elif row["error"] > (limit := _RUINOUS_ERROR[row["precision"]]):
+        elif row["error"] > (limit := _RUINOUS_ERROR[_bits(row["precision"])]):
             problems.append(
                 f"{workload.name}: the error of {contender.name} is {row['error']:.1%}, and above "
                 f"{limit:.0%} a result is ruined"
@@ -85,7 +87,7 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
         "shape": {key: getattr(call, key.replace("len_", "seqlen_")) for key in shape},
         "dtype": dtype_name(call.dtype),
         "rounding": call.rounding,
-        "results": sorted(rows, key=lambda row: row["precision"] == "fp8"),
+        "results": sorted(rows, key=lambda row: -_bits(row["precision"])),
         "skipped": skipped,
         "problems": problems,
     }
@@ -115,8 +117,8 @@ def _workloads(options: Namespace, here: Machine) -> list[Workload]:
     for name, call, _ in chosen:
         if call.lacks(Feature.CAUSAL, Feature.GQA) or call.return_lse:
             raise ValueError(
-                f"{name!r}: bench runs dense 16-bit inputs in both precisions, "
-                "so it takes none of varlen, page_size, fp8, fp8_cache and lse"
+                f"{name!r}: bench runs dense 16-bit inputs in every precision, so it takes none of "
+                f"varlen, page_size, {', '.join(workloads.REDUCED)}, fp8_cache and lse"
             )
     if options.tensors:
         chosen += captures.read(options.tensors, options.layout, here.chip, options.rounding)
@@ -141,7 +143,8 @@ def _our_entries(
 ) -> Iterator[tuple[Contender, Row]]:
     """What a call would run, and also our best kernel if routing passes over it."""
     forced = settings.forced_path()
-    for name, asked in (("wavepair", call), ("wavepair fp8", call.with_precision("fp8"))):
+    for asked in map(call.with_precision, PRECISIONS):
+        name = f"wavepair {asked.precision.name}".removesuffix(" native")
         choice = dispatcher.explain(asked, forced)
         as_asked = choice.path and choice.precision == asked.precision.name
         if as_asked or not asked.precision.reduced:
@@ -182,10 +185,15 @@ def _disabled_kernels(call: Call) -> list[str]:
     reasons = (
         self_check.why_disabled(name, asked)
         for name in routing.order()
-        for asked in (call, call.with_precision("fp8"))
+        for asked in map(call.with_precision, PRECISIONS)
         if not isinstance(paths.plan(name, asked), str)
     )
     return [one_line(reason) for reason in reasons if reason]
+
+
+def _bits(precision: str) -> int:
+    """Of Q and K. A reduced precision's name ends in them."""
+    return 16 if precision == "native" else int(precision[-1])
 
 
 def _rounding(call: Call, path: str | None) -> str | None:

@@ -17,7 +17,11 @@ from wavepair.dispatch import self_check, tuning, tuning_file
 from wavepair.plugins import integration
 
 # AITER and ROCm have no entry, since no release of either has been run.
-_TESTED = {"torch": ("2.11.0", "2.13.0"), "triton": ("3.6.0",), **integration.TESTED_VERSIONS}
+_TESTED = {
+    "torch": ("2.11.0", "2.13.0"),
+    "triton": ("3.6.0",),
+    **integration.TESTED_VERSIONS,
+}
 _MOST_CHILDREN = 4  # each holds a GPU context
 
 
@@ -80,7 +84,7 @@ def variants(name: str, here: Machine) -> dict[str, Call] | str:
     """The calls whose self-checks cover a path here, or why it accepts none of them."""
     calls = {
         options: workloads.parse(f"2x2x512,{options}", here.chip).call
-        for options in config.table("workloads")["checks"][name]
+        for options in workloads.in_each_precision(config.table("workloads")["checks"][name])
     }
     plans = {options: paths.plan(name, call) for options, call in calls.items()}
     accepted = {each: call for each, call in calls.items() if not isinstance(plans[each], str)}

@@ -42,7 +42,9 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
             Peer(peer("aiter v4", _aiter_v4, "BF16", "BF16")),
             Peer(peer("aiter v3 fp8", _aiter_v3_fp8), "fp8"),
             Peer(peer("aiter v4 fp8", _aiter_v4, None, None), "fp8"),
-            Peer(peer("aiter v4 int8/fp8", _aiter_v4, "INT8", None), "fp8"),
+            Peer(peer("aiter v4 int8/fp8", _aiter_v4, "INT8", None), "int8"),
+            Peer(peer("aiter v4 mxfp6/fp8", _aiter_v4, "MXFP6", None), "mxfp6"),
+            Peer(peer("aiter v4 mxfp4/fp8", _aiter_v4, "MXFP4", None), "mxfp4"),
         ]
     return peers
 

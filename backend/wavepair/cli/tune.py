@@ -119,7 +119,8 @@ def render(report: dict[str, Any]) -> str:
 
 def _workloads(options: Namespace, here: Machine) -> list[workloads.Workload]:
     sweep = config.table("workloads")["sweep"]
-    swept = [shape.format(length) for shape in sweep["shapes"] for length in sweep["lengths"]]
+    shapes = workloads.in_each_precision(sweep["shapes"])
+    swept = [shape.format(length) for shape in shapes for length in sweep["lengths"]]
     names = options.shapes or [*workloads.models(), *swept]
     chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
     for name, call, _ in chosen:

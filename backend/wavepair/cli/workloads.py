@@ -12,6 +12,7 @@ from wavepair.api.request import Request
 from wavepair.core import config, spelling
 from wavepair.core.call import TOKEN_LIMIT, Call
 from wavepair.core.devices import Chip
+from wavepair.core.precision import PRECISIONS
 from wavepair.dispatch import tuning_file
 from wavepair.paths.triton import tiles
 
@@ -19,7 +20,8 @@ SYNTAX = "BATCHxHEADSxTOKENS[,option...], as in 1x32x16384,kv_heads=8,causal"
 _SIZES = ("len_k", "kv_heads", "head_dim", "head_dim_v", "page_size")
 _SIZE = f"a whole number from 1 to {TOKEN_LIMIT - 1}"
 _CHOICES = {name: tuning_file.CHOICES[name] for name in ("dtype", "rounding")}
-_FLAGS = ("causal", "varlen", "fp8", "fp8_cache", "lse")
+REDUCED = tuple(name for name in PRECISIONS if name != "native")
+_FLAGS = ("causal", "varlen", *REDUCED, "fp8_cache", "lse")
 _MOST_ELEMENTS = 1 << 62  # of two bytes each
 
 
@@ -31,6 +33,11 @@ class Workload(NamedTuple):
 
 def models() -> dict[str, str]:
     return config.table("workloads")["models"]
+
+
+def in_each_precision(shapes: list[str]) -> list[str]:
+    """A shape with `{reduced}` in it stands for one in each reduced precision."""
+    return list(dict.fromkeys(x.replace("{reduced}", name) for x in shapes for name in REDUCED))
 
 
 def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
@@ -47,6 +54,9 @@ def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
         )
     batch, heads, tokens = map(int, match.groups())
     options = dict(_option(text, item) for item in items)
+    precision, *others = [name for name in REDUCED if name in options] or ["native"]
+    if others:
+        raise ValueError(f"{text!r} names both {precision} and {others[0]}")
 
     dim, dtype = options.get("head_dim", 128), getattr(torch, options.get("dtype", "bfloat16"))
     keys = batch, options.get("len_k", tokens), options.get("kv_heads", heads)
@@ -59,7 +69,7 @@ def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
         k,
         v,
         causal="causal" in options,
-        precision="fp8" if "fp8" in options else "native",
+        precision=precision,
         rounding=options.get("rounding", rounding),
         return_lse="lse" in options,
     )

@@ -16,7 +16,8 @@ _SCALE_BLOCK = 128  # tokens that share a scale, in the kernels that quantize
 def operands(call: Call, device: torch.device) -> Operands:
     """Normal values, contiguous, in sequences of equal length."""
     generator = torch.Generator(device).manual_seed(0)
-    return _arranged(call, *_normal(call, generator), generator, ragged=False)
+    q, k, v = _normal(call, generator)
+    return _arranged(call, q, k, v, generator, ragged=False)
 
 
 def hostile(call: Call) -> Operands:

@@ -33,9 +33,9 @@ def order(call: Call) -> list[str]:
 
 def route_of(call: Call) -> Route | None:
     """An unmeasured route for exactly this call, if the file's format can describe it."""
-    dtype = dtype_name(call.dtype)
+    dtype, plain = dtype_name(call.dtype), call.with_precision("native")
     if (
-        call.lacks(Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.PAGED, Feature.FP8)
+        plain.lacks(Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.PAGED)
         or dtype not in tuning_file.CHOICES["dtype"]
         or 0 in (call.batch, call.heads, call.seqlen_q, call.seqlen_k)
     ):

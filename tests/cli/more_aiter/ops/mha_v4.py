@@ -8,6 +8,8 @@ from tests.support import reference
 class AttentionFormat(IntEnum):
     BF16 = 2
     FP8_E4M3_FNUZ = 4
+    MXFP6 = 7
+    MXFP4 = 9
     INT8 = 10
 
 
