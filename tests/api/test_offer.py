@@ -8,7 +8,7 @@ from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair.api import offer, validation
 from wavepair.dispatch import dispatcher, self_check
-from wavepair.paths.hip import runtime
+from wavepair.paths.hip import aiter_cost, runtime
 
 RTNE, RTZ, NOT_AITER = offer.Baseline("rtne"), offer.Baseline("rtz"), offer.Baseline(None)
 INPUTS = normal_inputs(8, 12)
@@ -95,3 +95,10 @@ def test_routing_compares_with_what_the_framework_runs(monkeypatch):
     with on_chip("gfx942"), aiter_stand_in():
         assert set() < ours_against(RTZ) < ours_against(RTNE) < ours_against(NOT_AITER)
         assert ours_against(NOT_AITER) == set(lengths)
+
+
+@pytest.mark.parametrize(("speedup", "is_ours"), [(1.0, True), (1.09, True), (1.11, False)])
+def test_a_frameworks_newer_kernel_is_given_its_lead(monkeypatch, speedup, is_ours):
+    ours = offer.plan(NOT_AITER, *INPUTS).cycles
+    monkeypatch.setattr(aiter_cost, "cycles", lambda call: 1.1 * ours)
+    assert isinstance(offer.plan(RTZ._replace(speedup=speedup), *INPUTS), str) != is_ours

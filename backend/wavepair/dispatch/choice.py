@@ -17,6 +17,7 @@ class Baseline(NamedTuple):
     """What a plugin's framework would run without us."""
 
     aiter_rounding: str | None  # the rounding that it asks of AITER; None for any other kernel
+    speedup: float = 1.0  # of that kernel over AITER's v3 assembly, which is what routing models
 
 
 @dataclass(eq=False)
@@ -69,8 +70,8 @@ def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
 
 def _why_slower(reduced: Route, exact: Route) -> str | None:
     assert reduced.path and reduced.plan and exact.path and exact.plan
-    if reduced.asked.dtype in FP8_DTYPES:
-        return None  # such inputs are multiplied in FP8 whatever the precision
+    if reduced.asked.dtype in FP8_DTYPES:  # they are multiplied in FP8 whatever the precision
+        return None if reduced.path == exact.path else "its inputs have 8 bits already"
     if reason := routing.why_leave(reduced.path, MORE_EXACT, reduced.served, reduced.plan):
         return reason
     ours = reduced.plan.cycles
@@ -110,10 +111,20 @@ def _against_framework(route: Route) -> Route:
     """Only our own kernels can be ahead of a framework's. It calls AITER and torch for itself."""
     if route.path and route.plan and route.path not in ("aiter", "torch"):
         reason = routing.why_leave(route.path, FRAMEWORK, route.served, route.plan)
-        if reason is None:
+        if (reason := reason or _why_behind_newer_aiter(route)) is None:
             return route
         route.declined[route.path] = reason
     return replace(route, path=FRAMEWORK, plan=None)
+
+
+def _why_behind_newer_aiter(route: Route) -> str | None:
+    assert route.baseline and route.plan
+    if (speedup := route.baseline.speedup) == 1:
+        return None
+    rival = _as_framework_would(route.served.with_precision("native"), route.baseline)
+    ours, theirs = route.plan.cycles, routing.cycles("aiter", rival, route.plan)
+    behind = ours and theirs and theirs / speedup < ours
+    return "the framework's newer AITER kernel is faster here (modelled)" if behind else None
 
 
 def _as_framework_would(call: Call, baseline: Baseline | None) -> Call:

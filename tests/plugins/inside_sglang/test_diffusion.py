@@ -1,5 +1,6 @@
 """Our backend inside SGLang diffusion's real attention layers and ring."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -121,6 +122,37 @@ def test_we_are_weighed_against_aiter_rounding_toward_zero_and_round_to_nearest(
     assert faster_aiter == {"rtz"} and [call.rounding for call in calls] == ["rtne"]
 
 
+def test_16_bits_give_way_to_the_fp8_kernel_that_sglang_was_asked_for(rocm, monkeypatch, served_by):
+    module, inputs = (
+        sys.modules[type(layer(None).attn_impl).__module__],
+        normal_inputs(9, 9, heads=2),
+    )
+    monkeypatch.setattr(module, "_use_fp8_attn", True)
+    monkeypatch.setattr(module, "USE_AITER_GFX95", True)
+    monkeypatch.setattr(module.AITerImpl, "forward", lambda *arguments: "SGLang's")
+    with served_by(framework=1):
+        assert layer().attn_impl.forward(*inputs) == "SGLang's"
+    with served_by(hip=2):
+        layer().attn_impl.forward(*inputs, return_softmax_lse=True)  # which SGLang's FP8 lacks
+        layer("WAVEPAIR_FP8").attn_impl.forward(*inputs)
+
+
+@pytest.mark.parametrize(("enabled", "speedups"), [(False, [1, 1.09]), (True, [1.09, 1.09])])
+def test_we_are_weighed_against_aiters_v4_where_sglang_runs_it(
+    rocm, monkeypatch, enabled, speedups
+):
+    module, asked = sys.modules[type(layer(None).attn_impl).__module__], []
+    if not hasattr(module, "_MHA_V4"):
+        pytest.skip("SGLang 0.5.23 does not call it")
+    monkeypatch.setattr(module, "_MHA_V4", object())
+    monkeypatch.setattr(module, "_ROCM_MHA_V4_ENABLED", enabled)
+    monkeypatch.setattr(integration, "attend", lambda to, q, *_: asked.append(to.speedup) or q)
+    impl, (q, k, v) = layer().attn_impl, normal_inputs(9, 9, heads=2)
+    impl.forward(q, k, v)
+    impl.forward_varlen(q[0], k[0], v[0], cu_seqlens=None, max_seqlen=9, cu_seqlens_host=(0, 9))
+    assert asked == speedups
+
+
 def test_the_fallback_keeps_a_scale_that_sglangs_own_call_drops(rocm, served_by):
     q, k, v = normal_inputs(9, 9, heads=2, dim=64)
     with set_forward_context(0, None), served_by(framework=1):
@@ -129,11 +161,20 @@ def test_the_fallback_keeps_a_scale_that_sglangs_own_call_drops(rocm, served_by)
     assert aiter_calls()[0][1]["how_v3_bf16_cvt"] == 2
 
 
+@pytest.mark.parametrize(("name", "precision"), integration.PRECISION_OF.items())
+def test_each_name_asks_for_its_precision(monkeypatch, calls, name, precision):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    layer(name.upper()).attn_impl.forward(*normal_inputs(9, 9, heads=2))
+    assert [call.precision.name for call in calls] == [precision]
+
+
 def test_registering_twice_adds_each_name_once():
     apply_plugin_hooks()
     sglang_diffusion.register()
     assert server_args.RING_CAPABLE_ATTENTION_BACKENDS.count("wavepair_fp8") == 1
-    assert [str(member) for member in AttentionBackendEnum][-2:] == ["wavepair", "wavepair_fp8"]
+    names = [str(member) for member in AttentionBackendEnum if "wavepair" in str(member)]
+    assert names == list(integration.PRECISION_OF)
     assert type(layer("TORCH_SDPA").attn_impl).__name__ == "SDPAImpl"
 
 

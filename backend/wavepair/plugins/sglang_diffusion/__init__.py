@@ -1,4 +1,4 @@
-"""SGLang diffusion: adds `wavepair` and `wavepair_fp8` to its closed list of backends."""
+"""SGLang diffusion: adds our names to its closed list of backends."""
 
 from collections.abc import Callable
 from typing import Any

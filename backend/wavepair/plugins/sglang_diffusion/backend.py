@@ -15,6 +15,7 @@ from torch import Tensor
 
 import wavepair
 from wavepair.api.offer import Baseline
+from wavepair.core import settings
 from wavepair.plugins import dense, integration, precision_policy, prefill
 
 with integration.version_guard("sglang"):
@@ -28,6 +29,7 @@ with integration.version_guard("sglang"):
     integration.require_signature(AttentionImpl.forward, "self", "query", "key", "value")
 
 _ROUNDINGS = ("rtne", "rtna", "rtz")  # by AITER's `how_v3_bf16_cvt`
+_V4_SPEEDUP = 1.09  # of AITER's v4 in bf16 over its v3, quoted from SGLang's source
 _unreported_layers: list[tuple[str, bool]] = []
 
 
@@ -108,11 +110,11 @@ class WavepairImpl(AttentionImpl):
         self.refusal = prefill.why_untranslatable(extras)
         self.reached = False  # by the layer's call in progress
 
-        self.baseline, self.drops_scale = integration.OWN_KERNEL, False
+        self.baseline = self.packed_baseline = integration.OWN_KERNEL
+        self.drops_scale = self.stock_is_fp8 = False
         if self.stock_backend.get_enum() is AttentionBackendEnum.AITER:
             with integration.version_guard("sglang"):
-                self.conversion = import_module(type(self.stock).__module__).AITER_BF16_CVT_MODE
-            self.baseline = Baseline(_ROUNDINGS[self.conversion])
+                self._read_aiter_settings(num_heads == (others.get("num_kv_heads") or num_heads))
             self.drops_scale = not math.isclose(softmax_scale or head_size**-0.5, head_size**-0.5)
 
         prefix, cross = others.get("prefix", ""), others.get("is_cross_attention", False)
@@ -124,8 +126,20 @@ class WavepairImpl(AttentionImpl):
         if asked != "native":
             _unreported_layers.append((prefix, cross))
         # Equal layers share a handler, so that they can share compiled code.
-        self.handler = f"{type(self.stock).__name__} {vars(self.stock)} {self.drops_scale}"
+        traits = self.drops_scale, self.stock_is_fp8, self.baseline
+        self.handler = f"{type(self.stock).__name__} {vars(self.stock)} {traits}"
         dense.HANDLERS.setdefault(self.handler, self._ours_or_stock)
+
+    def _read_aiter_settings(self, ungrouped: bool) -> None:
+        """On gfx950 SGLang may run kernels that are faster than the one that routing models."""
+        module = import_module(type(self.stock).__module__)
+        self.conversion = module.AITER_BF16_CVT_MODE
+        self.baseline = self.packed_baseline = Baseline(_ROUNDINGS[self.conversion])
+        self.stock_is_fp8 = module._use_fp8_attn and module.USE_AITER_GFX95 and ungrouped
+        if getattr(module, "_MHA_V4", None) and not self.causal:
+            self.packed_baseline = self.baseline._replace(speedup=_V4_SPEEDUP)
+            if module._ROCM_MHA_V4_ENABLED and ungrouped:
+                self.baseline = self.packed_baseline
 
     def forward(
         self,
@@ -136,8 +150,8 @@ class WavepairImpl(AttentionImpl):
         return_softmax_lse: bool = False,
     ) -> Any:
         self.reached = True
-        if self.refusal:
-            dense.leave_to_framework(self.refusal, query)
+        if refusal := self.refusal or self._why_behind_fp8(return_softmax_lse):
+            dense.leave_to_framework(refusal, query)
             return self._stock_forward(query, key, value, return_softmax_lse)
         scalars = self.dropout_p, self.causal, self.softmax_scale, return_softmax_lse
         return dense.attend(self.handler, query, key, value, None, *scalars, self._precision())
@@ -152,7 +166,7 @@ class WavepairImpl(AttentionImpl):
         attn_metadata: Any = None,
     ) -> bool:
         """Without `out`, SGLang only asks whether this would work. On False it calls `forward`."""
-        if self.refusal or integration.is_switched_off():
+        if self.refusal or self._why_behind_fp8(False) or integration.is_switched_off():
             return False
         if out is None or out.dtype != query.dtype:
             return out is None
@@ -173,7 +187,8 @@ class WavepairImpl(AttentionImpl):
     ) -> Tensor:
         stock = self._stock_method("forward_varlen")
         if cu_seqlens_host is not None and tuple(cu_seqlens_host) == (0, len(query)):
-            out = self._attend(query[None], key[None], value[None], {}, must=not stock)
+            tensors = query[None], key[None], value[None]
+            out = self._attend(*tensors, {}, must=not stock, baseline=self.packed_baseline)
             out = None if out is None else out[0]
         else:
             starts, longest = cu_seqlens.to(query.device, torch.int32), max_seqlen
@@ -211,6 +226,7 @@ class WavepairImpl(AttentionImpl):
         options: dict[str, Any],
         must: bool = False,
         precision: str | None = None,
+        baseline: Baseline | None = None,
     ) -> Any:
         """None hands the call back. `must` means that the stock backend has no such call."""
         self.reached = True
@@ -230,13 +246,20 @@ class WavepairImpl(AttentionImpl):
             integration.leave_to_framework(self.refusal)
             return None
         if not must:
-            return integration.attend(self.baseline, q, k, v, options)
+            return integration.attend(baseline or self.baseline, q, k, v, options)
         if "cu_seqlens_q" in options:
             return wavepair.flash_attn_varlen_func(q, k, v, **options)
         return wavepair.flash_attn_func(q, k, v, **options)
 
+    def _why_behind_fp8(self, return_lse: bool) -> str | None:
+        behind = self.stock_is_fp8 and not return_lse and self.name == "wavepair"
+        if behind and not settings.forced_path():
+            return "SGLANG_DIFFUSION_AITER_FP8_ATTN=1 is faster than 16 bits"
+        return None
+
     def _stock_forward(self, q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Any:
-        if self.drops_scale and not integration.is_switched_off():
+        keeps_scale = self.stock_is_fp8 and not return_lse and q.shape[-1] == 128
+        if self.drops_scale and not (keeps_scale or integration.is_switched_off()):
             # SGLang's own call leaves the scale out, so a result would depend on who served it.
             return import_module("aiter").flash_attn_func(
                 *(q, k, v, self.dropout_p, self.softmax_scale, self.causal),
