@@ -48,6 +48,16 @@ def both(*tensors, **options):
     return ours, dispatch_attention_fn(*(x.double() for x in tensors), backend="native", **options)
 
 
+@pytest.mark.parametrize(("name", "precision"), integration.PRECISION_OF.items())
+def test_each_precision_has_a_backend(monkeypatch, calls, name, precision):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    enable(model := small_wan.transformer(), precision)
+    assert set(backends(model).values()) == {name}
+    dispatch_attention_fn(*normal_inputs(9, 9), backend=name)
+    assert [call.precision.name for call in calls] == [precision]
+
+
 def test_wan_runs_on_the_hip_kernel_until_reset(gfx942, served_by):
     model, other = small_wan.transformer().bfloat16(), small_wan.transformer().bfloat16()
     enable(model)

@@ -16,9 +16,11 @@ from wavepair.api import offer
 from wavepair.api.offer import Baseline
 from wavepair.core import devices, settings, stats
 from wavepair.core.plan import Refusal
+from wavepair.core.precision import PRECISIONS
 from wavepair.plugins import precision_policy
 
-PRECISION_OF = {"wavepair": "native", "wavepair_fp8": "fp8"}  # by the backend's name
+# By the backend's name.
+PRECISION_OF = {f"wavepair_{each}".removesuffix("_native"): each for each in PRECISIONS}
 TESTED_VERSIONS = {
     "diffusers": ("0.37.0", "0.43.0"),
     "sglang": ("0.5.23", "1.0.1"),
@@ -99,8 +101,7 @@ def announce(framework: str, name: str, extends: str | None = None) -> None:
     """Called as a worker builds its backend, which is also when a misspelt setting should fail."""
     settings.check()
     precision_policy.keep_16bit()
-    gpu = torch.cuda.is_available() and not settings.simulated_arch()
-    chip = devices.chip_of(torch.device(torch.cuda.current_device() if gpu else "cpu"))
+    chip = devices.chip_of(device())
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     facts = [
         f"is {name} {_version('wavepair')} in {framework} {_version(framework)}",
@@ -111,6 +112,12 @@ def announce(framework: str, name: str, extends: str | None = None) -> None:
     if path := settings.forced_path():
         facts.append(f"WAVEPAIR_PATH={path}")
     stats.announce(f"rank {rank}", ", ".join(facts))
+
+
+def device() -> torch.device:
+    """This worker's."""
+    gpu = torch.cuda.is_available() and not settings.simulated_arch()
+    return torch.device(torch.cuda.current_device() if gpu else "cpu")
 
 
 def attend(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:

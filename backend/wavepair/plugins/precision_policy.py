@@ -1,4 +1,4 @@
-"""WAVEPAIR_KEEP_16BIT: the calls that `wavepair_fp8` computes in 16 bits all the same."""
+"""WAVEPAIR_KEEP_16BIT: the calls that stay in 16 bits under a reduced precision."""
 
 import os
 import re

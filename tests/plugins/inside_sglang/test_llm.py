@@ -22,7 +22,7 @@ from tests.plugins import batches
 from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import relative_error
-from wavepair.plugins import integration
+from wavepair.plugins import integration, prefill
 from wavepair.plugins.sglang_llm import extend
 
 BF16_ROUNDING = 4e-3
@@ -112,13 +112,25 @@ def attend(host, batch, name="wavepair", mode=ForwardMode.EXTEND, layer=(), **na
 
 @pytest.mark.parametrize("host", CLASSES)
 @pytest.mark.parametrize("cached", [[0, 0, 0], [171, 0, 9]])
-def test_extend_runs_on_our_kernel(served_by, host, cached):
+def test_extend_runs_on_our_kernel(monkeypatch, served_by, host, cached):
+    monkeypatch.setattr(prefill, "_QUERIES_WORTH_A_GATHER", 1)
     batch = batches.batch(cached, [2, 70, 33])
     with served_by(hip=1):
         out = attend(host, batch)
     assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
     assert not mha.calls
     assert aiter_backend.mha_batch_prefill_func is mha.mha_batch_prefill_func
+
+
+@pytest.mark.parametrize(
+    ("new", "limit", "path"),
+    [(260, 1 << 30, "hip"), (9, 1 << 30, "framework"), (260, 9, "framework")],
+)
+def test_a_prefix_is_copied_only_if_that_pays_and_fits(monkeypatch, served_by, new, limit, path):
+    monkeypatch.setattr(prefill, "MOST_GATHERED_BYTES", limit)
+    with served_by(**{path: 1}):
+        attend("triton", batches.batch([40], [new]))
+    assert len(mha.calls) == (path == "framework")
 
 
 @pytest.mark.parametrize(
@@ -215,14 +227,15 @@ def test_a_setting_that_keeps_nothing_is_reported(monkeypatch, caplog):
     assert "cross matches nothing" in caplog.text
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("layer=2", "8"), ("layer=3", "-")])
-def test_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, precisions, setting, expected):
+@pytest.mark.parametrize("kept", [2, 3])
+@pytest.mark.parametrize(("name", "precision"), integration.PRECISION_OF.items())
+def test_only_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, calls, name, precision, kept):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
-    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", f"layer={kept}")
     with served_by(hip=1):
-        attend("aiter", batches.batch([9], [3]), "wavepair_fp8")
-    assert precisions() == expected
+        attend("aiter", batches.batch([9], [3]), name)
+    assert calls[0].precision.name == ("native" if kept == 3 else precision)
 
 
 @pytest.mark.parametrize("gathered", [False, True], ids=["paged", "gathered by SGLang"])
@@ -240,6 +253,21 @@ def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, gathered):
     layer.k_scale, layer.v_scale = one / 4, one / 2
     with served_by(**{FP8_PATH: 1}):
         out = backend.forward(batch.q.flatten(1), None, None, layer, forward_batch)
+    assert relative_error(out.view_as(batch.q), batch.exact(SCALE)) < FP8_ERROR
+
+
+def test_the_triton_backends_fp8_prefix_keeps_its_descales(monkeypatch, served_by):
+    """Its new keys come in 16 bits and unscaled."""
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    batch, fp8 = batches.batch([256], [44]), torch.float8_e4m3fnuz
+    stored = batch._replace(pool_k=(batch.pool_k * 4).to(fp8), pool_v=(batch.pool_v * 2).to(fp8))
+    backend, forward_batch = backend_for("triton", stored)
+    layer = RadixAttention(2, 128, SCALE, 1, layer_id=0)
+    layer.k_scale = layer.k_scale_float = 0.25
+    layer.v_scale = layer.v_scale_float = 0.5
+    arguments = batch.q.flatten(1), batch.k, batch.v, layer, forward_batch
+    with served_by(hip=1):
+        out = backend.forward(*arguments, save_kv_cache=False)
     assert relative_error(out.view_as(batch.q), batch.exact(SCALE)) < FP8_ERROR
 
 

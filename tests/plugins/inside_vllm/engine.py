@@ -4,6 +4,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import vllm.compilation.backends  # noqa: F401  (it cannot load once a test has set `is_rocm`)
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention import selector
@@ -69,3 +71,15 @@ def layer(config, cache_dtype="auto", window=None, selection=(), **options):
             **options,
         )
     return backend, impl
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the largest tensor that is made."""
+
+    most_bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if torch.is_tensor(result):
+            self.most_bytes = max(self.most_bytes, result.untyped_storage().nbytes())
+        return result

@@ -87,18 +87,35 @@ def test_16_bits_stay_with_vllm(served_by, host):
     assert relative_error(out[..., :128], exact[0]) < BF16_ROUNDING
 
 
-def test_the_kernel_that_vllm_runs_on_an_fp8_cache_is_counted(monkeypatch, served_by, caplog):
+def bare_layer(monkeypatch, config, **members):
+    """AITER's MLA implementation as vLLM chooses it, without its constructor."""
     stock = AttentionBackendEnum.ROCM_AITER_MLA.get_class()
-    assert callable(stock.get_impl_cls()._mla_fp8_prefill_attn)
-    members = {"__init__": lambda self: None, "_mla_fp8_prefill_attn": mock.Mock()}
-    impl = type("Bare", (stock.get_impl_cls(),), members)
+    impl = type("Bare", (stock.get_impl_cls(),), members | {"__init__": lambda self: None})
     backend = type("Bare", (stock,), {"get_impl_cls": staticmethod(lambda: impl)})
     monkeypatch.setattr(selector, "resolve_obj_by_qualname", lambda path: backend)
-    with engine.loading(engine.configuration(mla_prefill_backend="wavepair_fp8")):
-        layer = selector.get_attn_backend(576, torch.bfloat16, "fp8", use_mla=True).get_impl_cls()()
+    with engine.loading(config):
+        return selector.get_attn_backend(576, torch.bfloat16, "fp8", use_mla=True).get_impl_cls()()
+
+
+@pytest.mark.parametrize(("name", "mebibytes"), [("wavepair_fp8", 320), ("wavepair", 0)])
+def test_the_memory_profile_sees_our_workspace(monkeypatch, name, mebibytes):
+    """vLLM expands up to 64K keys at once. Up to 100 MiB more are for partial results."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    config = engine.configuration(length=1 << 17, mla_prefill_backend=name)
+    config.scheduler_config.max_num_batched_tokens, config.cache_config.block_size = 8192, 16
+    layer = bare_layer(monkeypatch, config, num_heads=16, qk_head_dim=192, v_head_dim=128)
+    with engine.Allocations() as seen:
+        layer.reserve_workspace()
+    assert mebibytes <= seen.most_bytes >> 20 <= mebibytes + 100
+
+
+def test_the_kernel_that_vllm_runs_on_an_fp8_cache_is_counted(monkeypatch, served_by, caplog):
+    assert AttentionBackendEnum.ROCM_AITER_MLA.get_class().get_impl_cls()._mla_fp8_prefill_attn
+    config, kernel = engine.configuration(mla_prefill_backend="wavepair_fp8"), mock.Mock()
+    layer = bare_layer(monkeypatch, config, _mla_fp8_prefill_attn=kernel)
     with served_by(framework=1):
         layer._mla_fp8_prefill_attn("q")
-    impl._mla_fp8_prefill_attn.assert_called_once_with("q")
+    kernel.assert_called_once_with("q")
     assert "with an FP8 cache, vLLM runs its own" in caplog.text
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
     with pytest.raises(wavepair.UnsupportedCallError, match="FP8 cache"):

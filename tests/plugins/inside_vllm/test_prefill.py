@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from aiter.ops import mha
-from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 from vllm.v1.attention.ops.paged_attn import PagedAttention
@@ -19,7 +18,7 @@ from tests.plugins.inside_vllm import engine
 from tests.plugins.inside_vllm.engine import SCALE
 from tests.support import reference
 from tests.support.reference import relative_error
-from wavepair.plugins.vllm import layers
+from wavepair.plugins import integration, prefill
 
 BF16_ROUNDING = 4e-3
 FP8_ERROR = 0.08
@@ -155,7 +154,7 @@ def test_gathering_undoes_vllms_own_write_to_its_default_cache(
 def test_a_prefix_is_gathered_only_if_that_pays_and_fits(
     routed, monkeypatch, served_by, new, limit, path
 ):
-    monkeypatch.setattr(layers, "_MOST_GATHERED_BYTES", limit)
+    monkeypatch.setattr(prefill, "MOST_GATHERED_BYTES", limit)
     batch = batches.batch([40], [new], BLOCK)
     with served_by(**{path: 1}):
         out = attend("rocm_attn", batch)
@@ -221,17 +220,6 @@ def test_an_encoder_attends_both_ways(served_by):
     assert relative_error(out, exact) < BF16_ROUNDING
 
 
-class Allocations(TorchDispatchMode):
-    """Notes the largest tensor that is made."""
-
-    most_bytes = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
-        self.most_bytes = max(self.most_bytes, getattr(result, "nbytes", 0))
-        return result
-
-
 @pytest.mark.parametrize(
     ("host", "name", "sizes", "options", "mebibytes"),
     [
@@ -254,7 +242,7 @@ def test_the_memory_profile_sees_our_workspace(
     _, impl = engine.layer(configuration(host, name, kv_heads=2, **sizes), **options)
     q, k, v, out = torch.ones(1, 1, 1, 1).bfloat16().expand(4, 8192, 2, sizes.get("dim", 128))
     layer, no_cache = SimpleNamespace(layer_name="model.layers.3.attn"), torch.empty(0)
-    with served_by(), Allocations() as seen:
+    with served_by(), engine.Allocations() as seen:
         impl.forward(layer, q, k, v, no_cache, None, output=out.clone())
     assert mebibytes <= seen.most_bytes >> 20 <= mebibytes + 100
 
@@ -305,10 +293,11 @@ def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, host):
     assert relative_error(out, batch.exact(SCALE)) < FP8_ERROR
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("layer=2", "8"), ("layer=3", "-")])
-def test_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, precisions, setting, expected):
+@pytest.mark.parametrize("kept", [2, 3])
+@pytest.mark.parametrize(("name", "precision"), integration.PRECISION_OF.items())
+def test_only_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, calls, name, precision, kept):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
-    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", f"layer={kept}")
     with served_by(hip=1):
-        attend("rocm_attn", batches.batch([0], [3], BLOCK), "wavepair_fp8")
-    assert precisions() == expected
+        attend("rocm_attn", batches.batch([0], [3], BLOCK), name)
+    assert calls[0].precision.name == ("native" if kept == 3 else precision)

@@ -4,6 +4,7 @@ SGLang picks a backend for each model, and sets memory defaults and much else by
 name. So the arguments resolve as if no name were given, and only the raw ones remember ours.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,6 +32,10 @@ def register() -> None:
         first_step(partial(_resolve_alias, overrides.declare_resolution))
         for host, factory in ATTENTION_BACKENDS.items():
             ATTENTION_BACKENDS[host] = partial(_build, host, factory)
+        # A scheduler's process has imported this by now, and no other should be made to.
+        if scheduler := sys.modules.get("sglang.srt.managers.scheduler"):
+            integration.require_signature(scheduler.Scheduler.__init__, "self", "server_args")
+            integration.wrap(scheduler.Scheduler, "__init__", _start_scheduler)
         # Last: a name is accepted only if it will work.
         choices.add_attention_backend_choices(integration.PRECISION_OF)
 
@@ -45,12 +50,25 @@ def _resolve_alias(declare: Callable[..., None], arguments: Any, previous: Any) 
     previous(arguments)
 
 
+def _name_in(raw_arguments: Any, fields: tuple[str, ...]) -> str | None:
+    name = next(filter(None, (getattr(raw_arguments, field, None) for field in fields)), None)
+    return name if name in integration.PRECISION_OF else None
+
+
+def _start_scheduler(
+    init: Callable[..., None], scheduler: Any, server_args: Any, *rest: Any, **named: Any
+) -> None:
+    if name := _name_in(server_args, _TARGET_FIELDS):
+        from wavepair.plugins.sglang_llm import memory
+
+        memory.count_workspace(integration.PRECISION_OF[name])
+    init(scheduler, server_args, *rest, **named)
+
+
 def _build(host: str, stock_factory: Callable[[Any], Any], runner: Any) -> Any:
     backend = stock_factory(runner)
-    raw = getattr(runner, "server_args", None)
     fields = _DRAFT_FIELDS if getattr(runner, "is_draft_worker", False) else _TARGET_FIELDS
-    name = next(filter(None, (getattr(raw, field, None) for field in fields)), None)
-    if name not in integration.PRECISION_OF:
+    if (name := _name_in(getattr(runner, "server_args", None), fields)) is None:
         return backend
     with integration.version_guard("sglang"):
         serves_prefill = host == runner.prefill_attention_backend_str

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 import wavepair
+from wavepair.core.call import FP8_DTYPES
 from wavepair.plugins import integration, precision_policy, prefill
 
+HOSTS = ("aiter", "triton", "torch_native")  # the backends that `seams` knows
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 # Our name for each of AITER's options.
@@ -183,7 +185,7 @@ def _triton_extend(extend: Extend, *rest: Any, **named: Any) -> Any:
         extras[name] = (named.get(name) or 0) > 0
     extras["a window on the prefix"] = starts_cached is not extend.metadata.kv_indptr
     extras["custom_mask"] = custom_mask
-    extras["a quantized cache"] = pool_k.dtype != q.dtype or (k_scale, v_scale) != (1, 1)
+    extras["a quantized cache other than e4m3"] = pool_k.dtype not in (q.dtype, *FP8_DTYPES)
     extras["a latent or blocked cache"] = pool_k.shape[1:] != new_k.shape[1:]
     if _hands_back(extras):
         return None
@@ -197,8 +199,13 @@ def _triton_extend(extend: Extend, *rest: Any, **named: Any) -> Any:
         tensors = q, new_k[:, None], new_v[:, None]
         if not integration.accepts(integration.OWN_KERNEL, *tensors, options):
             return None
-        slots = slots[:cached]
-        k, v = (torch.cat([pool[slots], new])[:, None] for pool, new in ((pool_k, k), (pool_v, v)))
+        size, group = joined_bytes(k, cached + len(k)), q.shape[1] // k.shape[1]
+        lengths = extend.batch.extend_seq_lens_cpu, extend.batch.seq_lens_cpu.tolist()
+        if refusal := prefill.why_not_gather("the triton backend's cache", size, group, *lengths):
+            integration.leave_to_framework(refusal)
+            return None
+        k = _joined(pool_k, slots[:cached], k_scale, k)
+        v = _joined(pool_v, slots[:cached], v_scale, v)
         positions = torch.arange(options["max_seqlen_k"], device=q.device)
         past_prefix = positions - starts_cached.diff()[:, None]
         old, new = starts_cached[:-1, None] + positions, cached + starts_q[:-1, None] + past_prefix
@@ -207,12 +214,30 @@ def _triton_extend(extend: Extend, *rest: Any, **named: Any) -> Any:
     return integration.attend(integration.OWN_KERNEL, q, k, v, options)
 
 
+def joined_bytes(keys: Tensor, tokens: int) -> int:
+    """At the peak of joining so many keys and values: both results, and one side on its way."""
+    return 3 * tokens * keys.shape[1:].numel() * keys.itemsize
+
+
+def _joined(pool: Tensor, slots: Tensor, descale: float, new: Tensor) -> Tensor:
+    """The cached tokens and then the new ones, in the new ones' type, as pages of one token."""
+    joined = new.new_empty((len(slots) + len(new), *new.shape[1:]))
+    cached = joined[: len(slots)]
+    cached.copy_(pool.view(torch.uint8)[slots].view(pool.dtype))  # FP8 tensors cannot be indexed
+    if descale != 1:
+        cached *= descale
+    joined[len(slots) :] = new
+    return joined[:, None]
+
+
 def _torch_extend(extend: Extend, *rest: Any, **named: Any) -> Any:
     q, out, pool_k, pool_v, request_slots, requests, lens_k, _, lens_q, encoder_lens = rest
     options = {"softmax_scale": named.pop("scaling"), "causal": named.pop("causal"), "out": out}
     named |= {"enable_gqa": None, "encoder_lens": encoder_lens}
-    if _hands_back(named | {"a quantized cache": pool_k.dtype != q.dtype}):
+    if _hands_back(named):
         return None
+    if pool_k.dtype in FP8_DTYPES:  # this backend stores and reads it unscaled
+        options |= dict.fromkeys(_DESCALES[1:], q.new_ones((), dtype=torch.float32))
     options |= {
         "cu_seqlens_q": prefill.starts_of(lens_q),
         "cu_seqlens_k": prefill.starts_of(lens_k),

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from wavepair.core import settings
 from wavepair.plugins import integration, precision_policy, prefill
 from wavepair.plugins.vllm import batches, chosen_name, hosts, our_name
 
@@ -23,10 +22,6 @@ with integration.version_guard("vllm"):
 _16_BIT_CACHES = ("auto", "float16", "bfloat16")
 _PLAIN_CACHES = (*_16_BIT_CACHES, "fp8", "fp8_e4m3")
 _FORWARD = ("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output")
-_MOST_GATHERED_BYTES = 1 << 30
-# Gathering one key and value moves 8D bytes, and attending to them takes a query 4D FLOPs. At
-# 2.6 TB/s and 600 TFLOP/s, the copy takes as long as about this many queries do.
-_QUERIES_WORTH_A_GATHER = 512
 
 
 @cache
@@ -213,7 +208,10 @@ class Layer:
             page = kv_cache.new_empty((1, kv_cache.shape[2], *self.heads_of_a_key), dtype=dtype)
             if not integration.accepts(baseline, q, page, page, options):
                 return False
-            if refusal := self._why_not_gather(page, prefills):
+            size = 2 * page.nbytes * sum(_block_counts(prefills, page))
+            lengths = prefills.seqlens_q, prefills.seqlens_k
+            source = f"{self.host.name}'s cache"
+            if refusal := prefill.why_not_gather(source, size, self.group, *lengths):
                 integration.leave_to_framework(refusal)
                 return False
             blocks, options["block_table"] = batch.gathered or _list_blocks(batch, prefills, page)
@@ -224,30 +222,20 @@ class Layer:
             k, v = k.view(dtype), v.view(dtype)
         return integration.attend(baseline, q, k, v, options) is not None
 
-    def _why_not_gather(self, page: Tensor, prefills: batches.Prefills) -> str | None:
-        if 2 * page.nbytes * sum(_block_counts(prefills, page)) > _MOST_GATHERED_BYTES:
-            return f"gathering from {self.host.name}'s cache would take more than 1 GiB"
-        scores = sum(q * k for q, k in zip(prefills.seqlens_q, prefills.seqlens_k, strict=True))
-        pays = scores * self.group >= _QUERIES_WORTH_A_GATHER * sum(prefills.seqlens_k)
-        if not (pays or settings.forced_path()):
-            return f"too few queries to pay for gathering from {self.host.name}'s cache (modelled)"
-        return None
-
     def _show_workspace(self, query: Tensor) -> None:
         """vLLM sizes its cache by the peak memory of a pass that has no metadata."""
         if self.refusal or self.cache_refusal or self.is_encoder:
             return
-        options = self.options.copy()
-        page = query.new_empty((1, 16, *self.heads_of_a_key))
-        if self.cache_dtype not in _16_BIT_CACHES:
-            page, one = page.to(self.fp8), query.new_ones((), dtype=torch.float32)
-            options |= {"k_descale": one, "v_descale": one}
-            options |= {"q_descale": one} if query.itemsize == 1 else {}
+        dtype = query.dtype if self.cache_dtype in _16_BIT_CACHES else self.fp8
+        page = query.new_empty((1, 16, *self.heads_of_a_key), dtype=dtype)
         sequences, keys = min(self.most_sequences, len(query)), self.most_keys
-        size = prefill.workspace_bytes(self.host.baseline, query, page, sequences, keys, options)
+        size = prefill.workspace_bytes(
+            self.host.baseline, query, page, sequences, keys, self.options
+        )
         if size is not None:
             if self.host.must_gather:
-                size += min(2 * page.nbytes * sequences * -(-keys // 16), _MOST_GATHERED_BYTES)
+                gathered = 2 * page.nbytes * sequences * -(-keys // 16)
+                size += min(gathered, prefill.MOST_GATHERED_BYTES)
             query.new_empty(size, dtype=torch.uint8)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -13,6 +14,7 @@ from wavepair.plugins.vllm import MLA_PREFILL, chosen_name
 with integration.version_guard("vllm"):
     from vllm import envs
     from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 
@@ -35,15 +37,33 @@ def _construct_layer(
 ) -> None:
     """Reports the kernels that vLLM runs without asking its prefill backend."""
     init(impl, *rest, **named)
-    name = chosen_name(get_current_vllm_config(), MLA_PREFILL)
+    config = get_current_vllm_config()
+    name = chosen_name(config, MLA_PREFILL)
     if name is None or type(impl) is not backend.get_impl_cls():
         return
     integration.announce("vllm", name, backend.get_name())
     if backend.is_sparse():
         integration.report_refusal("no support for sparse MLA, whose calls are not counted")
+    else:
+        with integration.version_guard("vllm"):
+            stock = impl.reserve_workspace
+        impl.reserve_workspace = partial(_show_workspace, stock, impl, name, config)
     if kernel := getattr(impl, "_mla_fp8_prefill_attn", None):
         reason = "with an FP8 cache, vLLM runs its own FP8 kernel on prompts with no cached prefix"
         impl._mla_fp8_prefill_attn = partial(_count, reason, kernel)
+
+
+def _show_workspace(reserve: Callable[[], None], impl: Any, name: str, config: Any) -> None:
+    """vLLM calls this in its memory profile, while it holds room for a chunk's expanded keys."""
+    reserve()
+    with integration.version_guard("vllm"):
+        queries = config.scheduler_config.max_num_batched_tokens
+        keys = max(
+            queries, MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config)
+        )
+        shape = config.model_config.dtype, impl.num_heads, (impl.qk_head_dim, impl.v_head_dim)
+    size = prefill.mla_workspace_bytes(*shape, queries, keys, integration.PRECISION_OF[name])
+    torch.empty(size, dtype=torch.uint8, device=integration.device())
 
 
 def _count(reason: str, kernel: Callable[..., Any], *rest: Any, **named: Any) -> Any:
