@@ -28,6 +28,8 @@ _WHEEL = "amd-aiter==0.1.7.post2.dev18"
 _WHEEL_SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
 _UNPACKED = Path(__file__).parents[1] / ".cache" / "aiter-wheel"
 
+# By our precision: AITER's name for the same formats.
+RECIPES = {"int8": "i8fp8", "fp8": "fp8", "mxfp6": "mxfp6", "mxfp4": "mxfp4"}
 QUERIES_PER_WORKGROUP = 256
 _THREADS = 512
 
@@ -66,6 +68,15 @@ def kernel(relative_path: str) -> cdnasim.Kernel:
     if path is None:
         raise FileNotFoundError(f"{relative_path} is missing; set AITER_DIR to an AITER checkout")
     return cdnasim.CodeObject(path).kernel()
+
+
+def patched(relative_path: str, changes: dict[int, bytes]) -> cdnasim.Kernel:
+    """The kernel with new bytes at some addresses."""
+    original, data = kernel(relative_path), bytearray((_hsa_folder() / relative_path).read_bytes())
+    start = data.index(original.code.image[original.entry :][:256]) - original.entry
+    for address, new in changes.items():
+        data[start + address : start + address + len(new)] = new
+    return cdnasim.CodeObject(bytes(data)).kernel()
 
 
 @dataclass
@@ -143,7 +154,8 @@ def v3_launch(
     dtype = "fp8" if descales else "bf16"
     binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part))
     inputs = (q, k, v, *descales, *cu_seqlens)
-    return Launch(binary, _packed(slots).ljust(41 * 16, b"\0"), grid, inputs, out, lse)
+    arguments = packed_arguments(slots).ljust(41 * 16, b"\0")
+    return Launch(binary, arguments, grid, inputs, out, lse)
 
 
 def v4_launch(
@@ -166,11 +178,12 @@ def v4_launch(
         for x in descales
         for axis in (0, x.dim() - 2)
     ]
-    launch.arguments = launch.arguments[: -16 * len(strides)] + _packed(strides)
+    launch.arguments = launch.arguments[: -16 * len(strides)] + packed_arguments(strides)
     return launch
 
 
-def _packed(slots: Sequence[float]) -> bytes:
+def packed_arguments(slots: Sequence[float]) -> bytes:
+    """Each at the start of a slot of 16 bytes, as all of AITER's assembly takes them."""
     return b"".join(struct.pack("<f12x" if isinstance(x, float) else "<Q8x", x) for x in slots)
 
 

@@ -1,6 +1,7 @@
 """Q, K and V as AITER's low-precision binaries take them. The layouts are those of its packers."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import ml_dtypes
@@ -24,26 +25,38 @@ def fp8_type(arch: str) -> torch.dtype:
     return torch.float8_e4m3fn if arch == "gfx950" else torch.float8_e4m3fnuz
 
 
-def quantize(recipe: str, arch: str, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+def from_bf16(recipe: str, arch: str, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Operands:
+    """As its `mha_v4` prepares them: only the MX formats are rotated first."""
+    if recipe in _MX_TYPES:
+        hadamard = reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2)] * 7)
+        q, k = (x.float() @ hadamard for x in (q, k))
+    return quantize(recipe, arch, q, k, v, scale)
+
+
+def quantize(
+    recipe: str, arch: str, q: Tensor, k: Tensor, v: Tensor, scale: float = 128**-0.5
+) -> Operands:
     """From [B, S, H, 128]. `recipe` is "fp8", "i8fp8", "mxfp6" or "mxfp4"; V is always FP8."""
-    narrow_v, v_descale, wide_v = _per_tensor(v, fp8_type(arch))
     if recipe not in _MX_TYPES:
         dtype = torch.int8 if recipe == "i8fp8" else fp8_type(arch)
-        each = _per_tensor(q, dtype), _per_tensor(k, dtype), (narrow_v, v_descale, wide_v)
+        each = _scaled(q, dtype), _scaled(k, dtype), _scaled(v, fp8_type(arch))
         return Operands(*zip(*each, strict=True))
-    fold = math.log2(math.e) / math.sqrt(q.shape[-1])  # Q carries the softmax's scale, in log2
+    fold = math.log2(math.e) * scale  # Q carries the softmax's scale, in log2
     (narrow_q, q_scales, wide_q), (narrow_k, k_scales, wide_k) = (
         _per_block(x.float(), _MX_TYPES[recipe]) for x in (q * fold, k)
     )
-    by_channel = v_descale.expand(v.shape[0], *v.shape[2:]).contiguous()
+    narrow_v, v_scales, wide_v = _scaled(v, fp8_type(arch), per_channel=True)
     tensors = narrow_q.flatten(3), _tiled_keys(narrow_k, k_scales), narrow_v
     k_scales = torch.nn.functional.pad(k_scales, (0, 0, 0, 0, 0, 1))  # MXFP4 reads a byte too far
-    return Operands(tensors, (q_scales, k_scales, by_channel), (wide_q / fold, wide_k, wide_v))
+    return Operands(tensors, (q_scales, k_scales, v_scales[:, 0]), (wide_q / fold, wide_k, wide_v))
 
 
-def _per_tensor(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _scaled(
+    x: Tensor, dtype: torch.dtype, per_channel: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
-    descale = x.abs().max().float().reshape(1).clamp(min=1e-6) / largest
+    peak = x.abs().amax(1, keepdim=True) if per_channel else x.abs().max().reshape(1)
+    descale = peak.float().clamp(min=1e-6) / largest
     scaled = x.float() / descale
     narrow = (scaled if dtype.is_floating_point else scaled.round()).to(dtype)
     return narrow, descale, narrow.float() * descale
@@ -52,8 +65,10 @@ def _per_tensor(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
 def _per_block(x: Tensor, dtype: type) -> tuple[Tensor, Tensor, Tensor]:
     """The codes as [B, S, H, block, byte], their E8M0 scales, and their values."""
     blocks, limits = x.unflatten(-1, (-1, _BLOCK)), ml_dtypes.finfo(dtype)
-    exponents = (blocks.abs().amax(-1, keepdim=True) / float(limits.max)).log2().ceil().clamp(-60)
-    codes = (blocks / exponents.exp2()).numpy().astype(dtype)
+    peaks, largest = blocks.abs().amax(-1, keepdim=True).clamp(2.0**-60), float(limits.max)
+    # FP6 puts the peak in the top octave, where it may saturate. FP4 never saturates.
+    exponents = peaks.log2().floor() - 2 if limits.bits == 6 else (peaks / largest).log2().ceil()
+    codes = (blocks / exponents.exp2()).clamp(-largest, largest).numpy().astype(dtype)
     words = np.moveaxis(packed(np.moveaxis(codes.view(np.uint8), -1, 0), limits.bits), 0, -1)
     values = torch.from_numpy(codes.astype(np.float32)) * exponents.exp2()
     scales = (exponents[..., 0] + 127).to(torch.uint8)

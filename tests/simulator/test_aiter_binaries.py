@@ -8,7 +8,9 @@ import torch
 import aiter_binaries
 import aiter_operands
 import cdnasim
-from cdnasim import Check
+from cdnasim import Check, matrix_shapes
+from cdnasim.checks import wait_states
+from cdnasim.instruction import Unit
 from tests.support.reference import attention, normal_inputs, relative_error
 
 CHIPS = ["gfx942", "gfx950"]
@@ -24,20 +26,11 @@ def error_of(arch, q, k, v, checks=Check.ALL, **options):
     return relative_error(launch.out, exact)
 
 
-def patched(kernel, path, changes):
-    """The kernel with new bytes at some addresses."""
-    data = bytearray(aiter_binaries.find(path).read_bytes())
-    start = data.index(kernel.code.image[kernel.entry :][:256]) - kernel.entry
-    for address, new in changes.items():
-        data[start + address : start + address + len(new)] = new
-    return cdnasim.CodeObject(bytes(data)).kernel()
-
-
 def damaged(arch, choose):
     """A launch of AITER's kernel with the changes that `choose` makes of a good run's counts."""
     launch = aiter_binaries.v3_launch(arch, *normal_inputs(256, 256))
     changes = choose(launch.kernel, launch.run().executed)
-    launch.kernel = patched(launch.kernel, aiter_binaries.v3_path(arch), changes)
+    launch.kernel = aiter_binaries.patched(aiter_binaries.v3_path(arch), changes)
     return launch
 
 
@@ -123,25 +116,44 @@ def test_fp8_on_gfx950_has_an_empty_wait_and_reloads_lds_without_a_barrier():
         launch.run(checks=Check.WAIT_COUNTS)
     loose = [i for i in launch.kernel.instructions() if i.text == "s_waitcnt lgkmcnt(8)"]
     path = aiter_binaries.v3_path("gfx950", "fp8")
-    launch.kernel = patched(launch.kernel, path, {i.address: WAIT_FOR_LDS for i in loose})
+    launch.kernel = aiter_binaries.patched(path, {i.address: WAIT_FOR_LDS for i in loose})
     launch.run(checks=Check.ALL & ~Check.LDS_RACES)
     with pytest.raises(cdnasim.LdsRace, match=r"ds_read_b64_tr_b8.*buffer_load.* lds`"):
         launch.run(checks=Check.LDS_RACES)
 
 
+def a_format(instruction):
+    return instruction.unit is Unit.MATRIX and matrix_shapes.shape(instruction).a_format
+
+
+@pytest.fixture
+def wait_states_after(monkeypatch):
+    """Keeps only the rules that start at a product of one format."""
+    rules = wait_states._rules
+
+    def keep(name):
+        def some(arch, first, second):
+            return rules(arch, first, second) if a_format(first) == name else ()
+
+        monkeypatch.setattr(wait_states, "_rules", some)
+
+    yield keep
+    wait_states._check.cache_clear()
+
+
 # Against the quantized inputs' own attention, so the error is that of an 8-bit P. On gfx950 these
-# leave out wait states and barriers that the manuals ask for.
+# leave out waits, barriers and wait states that the manuals ask for, though none after Q K.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "recipe", "limit"),
+    ("arch", "recipe", "qk", "limit"),
     [
-        ("gfx942", "i8fp8", 0.025),
-        ("gfx950", "i8fp8", 0.035),
-        ("gfx950", "mxfp6", 0.04),
-        ("gfx950", "mxfp4", 0.04),
+        ("gfx942", "i8fp8", "i8", 0.025),
+        ("gfx950", "i8fp8", "i8", 0.035),
+        ("gfx950", "mxfp6", "fp6", 0.04),
+        ("gfx950", "mxfp4", "fp4", 0.04),
     ],
 )
-def test_v4_in_int8_and_mx_formats(arch, recipe, limit):
+def test_v4_in_int8_and_mx_formats(arch, recipe, qk, limit, wait_states_after):
     if not aiter_binaries.find(aiter_binaries.v4_path(recipe, arch)):
         pytest.skip("AITER's wheel has no v4 binary; set AITER_DIR to a checkout")
     q, k, v = normal_inputs(256, 512, heads=2, kv_heads=2, dtype=torch.float32)
@@ -150,7 +162,10 @@ def test_v4_in_int8_and_mx_formats(arch, recipe, limit):
     q, k = q / 2, k * sizes.repeat_interleave(32, -1)
     tensors, descales, values = aiter_operands.quantize(recipe, arch, q, k, v)
     launch = aiter_binaries.v4_launch(recipe, *tensors, descales, arch)
-    launch.run(checks=Check.ALL if arch == "gfx942" else Check.BARRIERS)
+    if arch == "gfx950":
+        wait_states_after(qk)
+    ran = launch.run(checks=Check.ALL if arch == "gfx942" else Check.BARRIERS | Check.WAIT_STATES)
+    assert qk in map(a_format, ran.executed)
     assert relative_error(launch.out, attention(*values)[0]) < limit
 
 

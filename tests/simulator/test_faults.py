@@ -121,7 +121,7 @@ REFUSED = {
     "op_sel on a convert's scale": "!v_cvt_scalef32_pk_f32_fp8 v[4:5], v0, v1 op_sel:[<0,1|1,0>,0]",
     "DPP on a reversed opcode": "!v_sub<rev|>_u32_dpp v3, v0, v0 row_mirror",
     "SDWA sign extension": "!v_mov_b32_sdwa v3, v0 dst_sel:BYTE_1 dst_unused:UNUSED_<SEXT|PAD>",
-    "indexed buffer": "!buffer_load_dword v3, v1, s[16:19], 0 <idxen|offen>",
+    "an index with no stride": "!buffer_load_dword v3, v1, s[16:19], 0 <idxen|offen>",
     "swizzled buffer": f"<s_bitset1_b32 s17, 31|>; !{BUFFER_LOAD}",
     "misaligned buffer load": f"!{BUFFER_LOAD} offset:<2|4>",
     "buffer that ends inside a dword": f"s_movk_i32 s18, <510|508>; !{BUFFER_LOAD}",

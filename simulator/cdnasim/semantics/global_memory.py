@@ -14,7 +14,7 @@ _DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 _LOADS = _DWORDS | {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2}
 _STORES = _DWORDS | {"byte": 1, "short": 2, "byte_d16_hi": 1, "short_d16_hi": 2}
 _GLOBAL_MODIFIERS = ("offset", "sc0", "sc1", "nt")  # cache policies change no value
-_BUFFER_MODIFIERS = (*_GLOBAL_MODIFIERS, "offen")
+_BUFFER_MODIFIERS = (*_GLOBAL_MODIFIERS, "offen", "idxen")
 
 
 @opcode(*(f"s_load_dword{size}" for size in ("", "x2", "x4", "x8", "x16")), modifiers=["offset"])
@@ -74,6 +74,8 @@ def _pieces(
     if instruction.opcode.startswith("buffer"):
         # AITER's MXFP4 kernel loads its scales to LDS from odd addresses, a dword at a time.
         alignment = 1 if instruction.loads_to_lds and width == 4 else min(width, 4)
+        if "idxen" in instruction.modifiers:
+            return [_indexed_records(cohort, operands, offset, width)]
         return _buffer_pieces(cohort, operands, offset, width, alignment)
     per_lane, base = operands
     if base.kind is Kind.SCALAR:
@@ -89,9 +91,7 @@ def _buffer_pieces(
     cohort: Cohort, operands: tuple[Operand, ...], offset: int, width: int, alignment: int
 ) -> list[NDArray]:
     per_lane, resource, per_wave = operands
-    low, high, records, flags = cohort.scalar[resource.index :][:4, :, None].astype(np.int64)
-    if (high >> 31 | flags >> 23 & 1 | flags >> 30).any() or (high >> 16 & 0x3FFF).any():
-        raise UnknownInstruction("only raw buffers, with no stride or swizzle, are simulated")
+    base, _, records = _resource(cohort, resource)  # a stride has no effect without an index
     lane_offsets = (
         cohort.read(per_lane, np.uint32) if per_lane.kind is Kind.VECTOR else np.uint32(0)
     )
@@ -100,8 +100,8 @@ def _buffer_pieces(
     wraps = (offsets >> 32 != 0) & (offsets & 0xFFFFFFFF < records)
     if (cohort.active & wraps & (lane_offsets + np.uint32(offset) < records)).any():
         raise UnknownInstruction("the offset is in range only if it wraps, which is unspecified")
-    addresses = ((high & 0xFFFF) << 32 | low) + offsets
-    room = np.where(flags >> 15 & 0xF, records, 0) - offsets  # data format 0 means unbound
+    addresses = base + offsets
+    room = records - offsets
     if (cohort.active & (room > 0) & (addresses % alignment != 0)).any():
         raise UnknownInstruction("misaligned buffer accesses are not simulated")
     cut = cohort.active & (room > 0) & (room < width)
@@ -109,3 +109,28 @@ def _buffer_pieces(
         raise UnknownInstruction("the buffer ends inside a dword, which is unspecified")
     starts = range(0, width, 4) if cut.any() else [0]
     return [np.where(cohort.active & (room > n), addresses + n, IDLE) for n in starts]
+
+
+def _indexed_records(
+    cohort: Cohort, operands: tuple[Operand, ...], offset: int, width: int
+) -> NDArray:
+    """The range check is of the index alone."""
+    per_lane, resource, per_wave = operands
+    base, stride, records = _resource(cohort, resource)
+    if per_lane.count > 1 or not stride.all():
+        raise UnknownInstruction("an index is simulated only with a stride and no lane offset")
+    index = cohort.read(per_lane, np.uint32)
+    addresses = base + cohort.read(per_wave, np.uint32) + offset + stride * index
+    in_range = cohort.active & (index < records)
+    if (in_range & (addresses % min(width, 4) != 0)).any():
+        raise UnknownInstruction("misaligned buffer accesses are not simulated")
+    return np.where(in_range, addresses, IDLE)
+
+
+def _resource(cohort: Cohort, operand: Operand) -> tuple[NDArray, NDArray, NDArray]:
+    """A buffer's address, stride and number of records."""
+    low, high, records, flags = cohort.scalar[operand.index :][:4, :, None].astype(np.int64)
+    if (high >> 31 | flags >> 23 & 1 | flags >> 30).any():
+        raise UnknownInstruction("buffers that swizzle or add the lane's id are not simulated")
+    bound = flags >> 15 & 0xF != 0  # data format 0 means unbound
+    return (high & 0xFFFF) << 32 | low, high >> 16 & 0x3FFF, records * bound

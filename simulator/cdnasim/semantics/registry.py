@@ -1,5 +1,6 @@
 """The table of opcodes. Whatever it does not list, opcode or modifier, is refused."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
@@ -31,8 +32,9 @@ def of(kernel: Kernel, instruction: Instruction) -> Handler:
     handler, modifiers = _TABLE[instruction.opcode]
     if unknown := instruction.modifiers.keys() - modifiers:
         raise UnknownInstruction(f"the modifier {min(unknown)} is not simulated")
-    if instruction.encoding == "dpp" and "rev_" in instruction.opcode.replace("bfrev", ""):
+    if instruction.encoding == "dpp" and re.search("(?<!bf)rev_(?!f32)", instruction.opcode):
         # LLVM PR 216835. The compiler can emit these, and the manuals do not warn of them.
+        # AITER's backward kernels show that v_subrev_f32 follows the manuals.
         raise UnknownInstruction("on hardware, DPP may move a reversed opcode's other source")
     for operand in instruction.operands:
         if operand.kind is Kind.VECTOR and operand.index + operand.count > kernel.vector_registers:
