@@ -135,11 +135,10 @@ RESULTS = (
 
 
 def table_row(result):
-    value, unfitted = result.model(), result.model(register_return_cycles=0)
     digits = 1 if result.published < 100 else 0
-    figures = [f"{x:.{digits}f}" for x in (result.published, value)]
-    error = f"{value / result.published - 1:+.1%}"
-    cells = result.what, result.source, *figures, error, f"{unfitted:.{digits}f}", result.role
+    values = (result.model(cautious=cautious) for cautious in (False, True))
+    figures = [f"{x:.{digits}f} ({x / result.published - 1:+.1%})" for x in values]
+    cells = result.what, result.source, f"{result.published:.{digits}f}", *figures, result.role
     return f"| {' | '.join(cells)} |"
 
 

@@ -39,9 +39,14 @@ def loop(body):
     return f"1:; {body}; s_sub_u32 s10, s10, 1; s_cmp_lg_u32 s10, 0; s_cbranch_scc1 1b"
 
 
+@cache
+def _looped(kernel, waves):
+    return [trace(kernel, waves, count) for count in (4, 12)]
+
+
 def cycles_per_iteration(kernel, waves, company=None, **overrides):
     chip = timing.parameters(kernel.arch, **overrides)
-    few, many = (timing.run(trace(kernel, waves, n), chip, company).cycles for n in (4, 12))
+    few, many = (timing.run(x, chip, company).cycles for x in _looped(kernel, waves))
     return (many - few) / 8
 
 

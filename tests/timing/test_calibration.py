@@ -63,3 +63,14 @@ def test_the_manual_explains_every_source_and_assumption(arch):
             assert f"**{entry.source}**" in manual
         elif name in timing.assumed(arch):
             assert f"`{name}`" in manual
+
+
+@pytest.mark.parametrize("arch", timing.TABLES)
+def test_the_manual_has_the_cautious_values(arch):
+    rows = {
+        line.split("`")[1]: line for line in MANUAL.read_text().split("\n") if line[:3] == "| `"
+    }
+    column = 2 + list(timing.TABLES).index(arch)
+    for name, value in timing.CAUTIOUS[arch].items():
+        best = timing.TABLES[arch][name].value
+        assert rows[name].split("|")[column].strip().startswith(f"{best} ({value})")
