@@ -20,7 +20,7 @@ from modelled.rows import Row
 
 RECORDED = Path(__file__).with_name("recorded_cycles.json")
 MANUAL = Path(__file__).parents[1] / "docs/reference/performance.md"
-_DEFAULT_GROUPS = ("loops", "calls", "serving")
+_DEFAULT_GROUPS = ("loops", "calls", "precisions", "serving")
 _TIMELINE_ITERATIONS = 2
 
 
@@ -31,9 +31,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         chip = timing.parameters(options.arch, options.cautious, **dict(options.set))
     except ValueError as error:
         parser.error(str(error))
-    if options.record and (options.set or options.case or options.cautious):
-        parser.error("--record takes whole groups, under the model's own parameters")
+    if options.record and (options.set or options.cautious or options.sensitivity):
+        parser.error("--record takes the model's own parameters")
     cases = _chosen(options)
+    if options.record and options.case and any(case.family for case in cases):
+        parser.error("--record takes the sweep only as a whole")
     if not cases:
         parser.error(f"no such case on {options.arch}")
     torch.set_num_threads(1)
@@ -78,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--group", nargs="+", choices=GROUPS, help=f"default: {' '.join(_DEFAULT_GROUPS)}")
     add("--case", nargs="+", metavar="PATTERN", help="cases by name, such as '*-rtz'")
     add("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="parameters")
-    add("--record", action="store_true", help=f"update {MANUAL.name} and {RECORDED.name}")
+    add("--record", action="store_true", help=f"update these rows of {MANUAL.name} and the JSON")
     table = parser.add_mutually_exclusive_group().add_argument
     table("--cautious", action="store_true", help="use the cautious table, not the best fit")
     table("--both", action="store_true", help="add the cautious table's figures to each row")
@@ -101,7 +103,8 @@ def _chosen(options: argparse.Namespace) -> list[Case]:
 
 def _look_into(case: Case, chip: timing.Parameters, options: argparse.Namespace) -> None:
     run = estimate.longest_run(ours, case.problem, chip)
-    iteration, start = round(estimate.loop(ours, case.problem, chip).cycles), run.cycles * 2 // 5
+    iteration = round(estimate.iteration_cycles(ours, case.problem, chip))
+    start = run.cycles * 2 // 5
     if options.timeline:
         end = start + _TIMELINE_ITERATIONS * iteration
         timeline.draw(run, options.timeline, start, end, f"{options.arch}, {case.name}")
@@ -111,14 +114,19 @@ def _look_into(case: Case, chip: timing.Parameters, options: argparse.Namespace)
 
 
 def _record(arch: str, results: Sequence[Row], sections: dict[str, str]) -> None:
+    """Cases that did not run keep their rows."""
     for name, table in sections.items():
-        if name != "sweep":  # the manual has only its summary
-            tables.replace_in(MANUAL, f"{arch} {name}", table)
+        if name == "sweep":  # the manual has only its summary
+            continue
+        if names := [case.name for case in CASES[arch] if case.group == name]:
+            known = tables.rows_in(MANUAL, f"{arch} {name}") | {x["case"]: x for x in results}
+            table = tables.of_cases([known[x] for x in names if x in known])
+        tables.replace_in(MANUAL, f"{arch} {name}", table)
     if "loops" in sections:
         loops = [row for row in results if row["group"] == "loops" and "cycles" in row]
         recorded = json.loads(RECORDED.read_text())
-        recorded[arch] = {row["case"]: row["cycles"] for row in loops}
-        recorded[f"{arch} cautious"] = {row["case"]: row["cautious_cycles"] for row in loops}
+        recorded[arch] |= {row["case"]: row["cycles"] for row in loops}
+        recorded[f"{arch} cautious"] |= {row["case"]: row["cautious_cycles"] for row in loops}
         RECORDED.write_text(json.dumps(recorded, indent=2) + "\n")
 
 

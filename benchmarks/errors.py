@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import aiter_binaries
+import real_inputs
 import wavepair
 from examples import activations
 from wavepair.dispatch.accuracy import relative_error
@@ -39,7 +40,7 @@ def main() -> None:
     os.environ.update(WAVEPAIR_SIMULATE=arch, WAVEPAIR_PATH="hip")
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, _TOKENS, 1, 128).bfloat16()
-    layers = activations.capture().values()
+    layers = real_inputs.text().values()
     inputs = {
         "normal": [activations.Activations(q, k, v, 128**-0.5)],
         "real": [layer.first(_TOKENS).padded().ungrouped() for layer in layers],

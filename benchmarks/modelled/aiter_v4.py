@@ -11,7 +11,7 @@ name = "AITER v4"
 _QUERIES = aiter_binaries.QUERIES_PER_WORKGROUP
 _XCDS = 8
 _MOST_REMAPPED_HEADS = 32
-_RECIPES = {"native": "fp8", "fp8": "fp8", "int8": "i8fp8", "mxfp6": "mxfp6", "mxfp4": "mxfp4"}
+_RECIPES = aiter_binaries.RECIPES | {"native": "fp8"}
 
 
 def why_not(problem: Problem) -> str | None:

@@ -12,6 +12,7 @@ ROUNDINGS = ("rtne", "rtna", "rtz")
 _SWEPT_TOKENS = range(1024, 16384 + 1, 256)
 # AITER's rounding in SGLang diffusion, and in vLLM. On gfx950 it has only `rtne`.
 _DIFFUSION, _LLM = "rtz", "rtna"
+_REDUCED = {"gfx942": ("int8", "fp8"), "gfx950": ("int8", "fp8", "mxfp6", "mxfp4")}
 
 
 class Case(NamedTuple):
@@ -182,21 +183,41 @@ def _gfx950_fp8_sweep() -> list[Case]:
 
 
 def _low_precision_loops() -> list[Case]:
-    """AITER's loops in the formats that wavepair has no kernel for. Their rows say so."""
+    """Those from bf16 quantize their own inputs. Only v3 has a mask, and only in FP8."""
     causal = _prefill("gfx942", (8192, 8192), dtype=torch.float8_e4m3fnuz)
-    formats = ("gfx942", "int8"), ("gfx950", "int8"), ("gfx950", "mxfp6"), ("gfx950", "mxfp4")
-    full = [_dense(arch, 1, 8, 8192, 8192, precision=name) for arch, name in formats]
-    return [
+    rows = [
         Case("fp8-causal", "loops", causal),
-        *(Case(problem.precision, "loops", problem, aiter_v4) for problem in full),
+        Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), None),
+    ]
+    for arch, precisions in _REDUCED.items():
+        for name in (x for x in precisions if x != "fp8"):
+            full = _dense(arch, 1, 8, 8192, 8192, precision=name)
+            real = _prefill(arch, (8192, 8192), precision=name, real_inputs=True)
+            rows.append(Case(name, "loops", full, aiter_v4))
+            rows.append(Case(f"{name}-causal-real", "activations", real, None))
+            if name.startswith("mx"):
+                rows.append(Case(f"{name}-over-fp8", "loops", full, ours, _fp8(32, 16384)))
+    return rows
+
+
+def _precisions(arch: str) -> list[Case]:
+    """Whole calls from bf16, quantizing included, against our own call in bf16."""
+    shapes = {
+        "1x12x32760": _non_causal(arch)["1x12x32760"],
+        "causal-8k": _prefill(arch, (8192, 8192)),
+    }
+    return [
+        Case(f"{name}-{shape}", "precisions", replace(problem, precision=name), ours, problem)
+        for shape, problem in shapes.items()
+        for name in _REDUCED[arch]
     ]
 
 
-GROUPS = ("loops", "activations", "calls", "serving", "sweep")
+GROUPS = ("loops", "activations", "calls", "precisions", "serving", "sweep")
 _ALL = (
     *(*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")),
     *(*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()),
-    *_low_precision_loops(),
+    *(*_low_precision_loops(), *_precisions("gfx942"), *_precisions("gfx950")),
 )
 CASES = {
     arch: [x for group in GROUPS for x in _ALL if (x.problem.arch, x.group) == (arch, group)]

@@ -8,7 +8,7 @@ curve and dealt to the XCDs and CUs in the hardware's order.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _PROBE_KEYS = {
 }
 _OVERLAP_PROBE_KEYS, _EXAMPLE_KEYS = 768, 1024
 _MOST_SAMPLED_WORKGROUPS = 16
+_LARGE_CALLS_KEPT = 8  # each holds its tensors
 
 
 class Loop(NamedTuple):
@@ -64,14 +65,19 @@ class Sample(NamedTuple):
         return self.step.jobs[self.workgroup]
 
 
-def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
+def iteration_cycles(contender: Contender, problem: Problem, chip: Parameters) -> float:
     crowd = crowd_of(attention_step(contender, problem).jobs, chip)
     short, long = _curve(contender, problem)[-2:]
-    short_cycles, long_cycles = _cycles(short, chip, crowd), _cycles(long, chip, crowd)
-    cycles = (long_cycles - short_cycles) / (long.job.blocks - short.job.blocks)
-    tile = contender.tile(problem)
+    more = _cycles(long, chip, crowd) - _cycles(short, chip, crowd)
+    return more / (long.job.blocks - short.job.blocks)
+
+
+def loop(contender: Contender, problem: Problem, chip: Parameters) -> Loop:
+    crowd = crowd_of(attention_step(contender, problem).jobs, chip)
+    cycles, tile = iteration_cycles(contender, problem, chip), contender.tile(problem)
     busy = problem.matrix_cycles(tile.queries, tile.keys) / cycles
-    fixed = long_cycles - cycles * long.job.blocks
+    long = _curve(contender, problem)[-1]
+    fixed = _cycles(long, chip, crowd) - cycles * long.job.blocks
     return Loop(cycles, busy, fixed - _overlap(contender, problem, chip, crowd), fixed)
 
 
@@ -90,6 +96,7 @@ def longest_run(contender: Contender, problem: Problem, chip: Parameters) -> tim
     return timing.run(_trace(sample), chip, company(sample.step, crowd))
 
 
+@cache
 def whole_call(contender: Contender, problem: Problem, chip: Parameters) -> float:
     launches = [
         _attention_launch(contender, problem, step, chip)
@@ -221,18 +228,19 @@ def _ready_step(contender: Contender, probe: Problem) -> Step:
     raise LookupError(f"{contender.name} makes no attention launch")
 
 
-@cache
+@lru_cache(_LARGE_CALLS_KEPT)
 def _steps(contender: Contender, problem: Problem) -> list[Step]:
     return contender.steps(problem, inputs(problem, filled=False))
 
 
-@cache
+@lru_cache(_LARGE_CALLS_KEPT)
 def _recorded(step: Step, workgroups: Sequence[int]) -> timing.Trace:
     return step.record(workgroups)
 
 
+@cache
 def _trace(sample: Sample) -> timing.Trace:
-    return _recorded(sample.step, (sample.workgroup,))
+    return sample.step.record([sample.workgroup])
 
 
 @cache

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import cdnasim
+import real_inputs
 from cdnasim import timing
 
 _FLOPS_PER_CU_CYCLE = {"gfx942": 2048, "gfx950": 4096}  # in 16 bits; 8 bits double them
@@ -102,9 +103,7 @@ def _untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 @cache
 def _real_heads() -> tuple[Tensor, Tensor, Tensor]:
     """The heads of one KV head, with the model's softmax scale folded into q."""
-    from examples import activations
-
-    q, k, v, scale = activations.capture(layers=[_REAL_LAYER])[_REAL_LAYER].padded()
+    q, k, v, scale = real_inputs.text()[_REAL_LAYER].padded()
     q = q * (scale * math.sqrt(q.shape[-1]))
     return q[:, :, : q.shape[2] // k.shape[2]], k[:, :, :1].contiguous(), v[:, :, :1].contiguous()
 

@@ -76,8 +76,13 @@ def _ratio(case: Case, chip: Parameters) -> float:
     assert case.rival
     theirs, mine = (case.rival, case.rival_problem or case.problem), (ours, case.problem)
     if case.times_loop:
-        return estimate.loop(*mine, chip).busy / estimate.loop(*theirs, chip).busy
+        return _cycles_per_score(*theirs, chip) / _cycles_per_score(*mine, chip)
     return estimate.whole_call(*theirs, chip) / estimate.whole_call(*mine, chip)
+
+
+def _cycles_per_score(contender: Contender, problem: Problem, chip: Parameters) -> float:
+    tile = contender.tile(problem)
+    return estimate.iteration_cycles(contender, problem, chip) / (tile.queries * tile.keys)
 
 
 def _loop(contender: Contender, problem: Problem, chip: Parameters) -> Row:

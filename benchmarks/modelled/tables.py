@@ -63,11 +63,23 @@ def of_sensitivity(rows: Sequence[Row]) -> str:
 
 def replace_in(page: Path, label: str, table: str) -> None:
     """Rewrites what stands between the page's `<!-- label -->` and the next `<!-- end -->`."""
-    pattern = re.compile(f"(<!-- {label} -->\n).*?(<!-- end -->)", re.DOTALL)
-    text, count = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", page.read_text())
-    if count != 1:
+    place = _place(page, label)
+    page.write_text(f"{place.string[: place.start(1)]}{table}\n{place.string[place.end(1) :]}")
+
+
+def rows_in(page: Path, label: str) -> dict[str, Row]:
+    """The table that stands there, by case. Its cells stay text."""
+    table = _place(page, label)[1].splitlines()
+    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table]
+    columns = [name.replace(" ", "_") for line in lines[:1] for name in line]
+    return {line[0]: dict(zip(columns, line, strict=True)) for line in lines[2:]}
+
+
+def _place(page: Path, label: str) -> re.Match[str]:
+    found = list(re.finditer(f"<!-- {label} -->\n(.*?)<!-- end -->", page.read_text(), re.DOTALL))
+    if len(found) != 1:
         raise LookupError(f"{page} needs one `<!-- {label} -->` with an `<!-- end -->`")
-    page.write_text(text)
+    return found[0]
 
 
 def _in_words(row: Row) -> Row:

@@ -7,7 +7,7 @@ import pytest
 import cycles
 from cdnasim import matrix_shapes, timing
 from cdnasim.instruction import Unit
-from modelled import aiter_v3, estimate, full_run, ours, tables
+from modelled import aiter_v3, aiter_v4, estimate, full_run, ours, tables
 from modelled.cases import CASES
 from modelled.problem import EMPTY, Problem, inputs
 
@@ -26,10 +26,10 @@ def test_no_loop_is_slower_than_recorded_or_than_the_release(case, cautious):
     recorded, released = (json.loads(x.read_text())[table] for x in (cycles.RECORDED, RELEASED))
     if case.name not in recorded and (reason := ours.why_not(case.problem)):
         pytest.skip(reason)
-    loop = estimate.loop(ours, case.problem, timing.parameters(arch, cautious))
-    assert loop.cycles <= 1.02 * recorded[case.name]
+    now = estimate.iteration_cycles(ours, case.problem, timing.parameters(arch, cautious))
+    assert now <= 1.02 * recorded[case.name]
     if case.name in released:
-        assert loop.cycles <= 1.01 * released[case.name]
+        assert now <= 1.01 * released[case.name]
 
 
 @pytest.mark.slow
@@ -76,6 +76,17 @@ def test_routing_forecasts_the_model(batch, len_q, len_k):
 
 
 @pytest.mark.slow
+def test_aiters_formats_come_out_in_their_published_order():
+    """2315, 3050, 3450 and 3695 TFLOP/s on an MI355X, in AITER's aiter/ops/mha_v4.md."""
+    problems = {case.name: case.problem for case in CASES["gfx950"]}
+    formats = [problems[name] for name in ("int8", "fp8", "mxfp6", "mxfp4")]
+    if reason := aiter_v4.why_not(formats[0]):
+        pytest.skip(reason)
+    found = [estimate.iteration_cycles(aiter_v4, x, timing.parameters("gfx950")) for x in formats]
+    assert found == sorted(set(found), reverse=True)
+
+
+@pytest.mark.slow
 def test_json_rows(capsys):
     cycles.main(["--arch", "gfx942", "--json", "--case", "bf16-rtz", "1x24x4608-rtz"])
     loop, call = json.loads(capsys.readouterr().out)
@@ -94,6 +105,7 @@ def test_json_rows(capsys):
         (["--case", "bf17"], "no such case"),
         (["--set", "l3_latency=1"], "no such timing parameter"),
         (["--record", "--set", "l2_latency=1"], "own parameters"),
+        (["--record", "--case", "causal-1x128"], "only as a whole"),
     ],
 )
 def test_bad_command_lines_are_refused(arguments, message, capsys):
@@ -109,3 +121,21 @@ def test_recording_replaces_only_its_own_table(tmp_path):
     assert page.read_text() == "<!-- a -->\nnew\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n"
     with pytest.raises(LookupError):
         tables.replace_in(page, "c", "new")
+
+
+@pytest.mark.slow
+def test_recording_one_case_keeps_the_others(tmp_path, monkeypatch):
+    before = tables.rows_in(cycles.MANUAL, "gfx942 loops")
+    for name in ("MANUAL", "RECORDED"):
+        (tmp_path / name).write_text(getattr(cycles, name).read_text())
+        monkeypatch.setattr(cycles, name, tmp_path / name)
+    stale = [row for name, row in before.items() if name != "bf16-rtz"] + [{"case": "gone"}]
+    tables.replace_in(cycles.MANUAL, "gfx942 loops", tables.of_cases(stale))
+    recorded = json.loads(cycles.RECORDED.read_text())
+    cycles.main(["--arch", "gfx942", "--record", "--case", "bf16-rtz"])
+    after = tables.rows_in(cycles.MANUAL, "gfx942 loops")
+    assert list(after) == list(before)
+    assert after["bf16-rtne"] == before["bf16-rtne"]
+    now = json.loads(cycles.RECORDED.read_text())
+    assert after["bf16-rtz"]["cycles"].startswith(f"{now['gfx942']['bf16-rtz']:,} (")
+    assert now["gfx942"].keys() == recorded["gfx942"].keys()
