@@ -197,7 +197,7 @@ class _Steered:
 
 def _reaching(kernel: Kernel) -> tuple[_Steered, Problem]:
     """A contender and a problem whose plan has this kernel."""
-    contender = _Steered(kernel.p_form, kernel.role == "mean_key")
+    contender = _Steered(kernel.p_form, kernel.role == "smooth")
     for problem in _small_problems(kernel.code_object.arch):
         call = ours.call_of(problem)
         precision = call.precision._replace(p=contender.p, smooth_k=contender.smooth_k)
@@ -211,7 +211,7 @@ def _reaching(kernel: Kernel) -> tuple[_Steered, Problem]:
 
 def _small_problems(arch: str) -> Iterator[Problem]:
     for kernel in manifest.kernels(arch, "attention"):
-        for dtype, name in manifest.FORMATS.items():
+        for dtype, name in manifest.formats_of(arch).items():
             if name in kernel.dtypes:
                 yield Problem(
                     *(arch, ((256, 256),), 1, 1),

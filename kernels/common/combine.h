@@ -61,7 +61,7 @@ struct Combine {
     const WaveRows out(params.out, rows);
     u32x4 packed;
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack(channels[2 * i], channels[2 * i + 1]);
-    out.buffer().store16(row * out.stride + 16 * chunk, packed);
+    out.buffer().store(row * out.stride + 16 * chunk, packed);
     if (params.lse && chunk == 0) store_lse(params, rows, row, all);
   }
 };

@@ -5,7 +5,7 @@
 //   Softmax   from scores to the probabilities that PV takes
 //   Blocks    which blocks of keys a job takes
 //   Loader    where K and V lie in memory
-//   Scales    gfx950 only: the scales of quantized K and V
+//   Scales    the scales of quantized K and V
 //
 // What changes only the prologue or one scalar compare is a run-time value in Params, and not part
 // of a config: causal, GQA, varlen, LSE and KV splits.
@@ -13,6 +13,7 @@
 
 #include "common/combine.h"
 #include "common/manifest.h"
+#include "isa/chip.h"
 
 namespace wavepair {
 
@@ -29,6 +30,7 @@ constexpr KernelInfo attention_info(u32 max_jobs = 0) {
           .rounding = Config::PV::kRounding,
           .head_dim = Config::QK::kHeadDim,
           .head_dim_v = Layout::kHeadDimV,
+          .fnuz = kFp8IsFnuz,
           .paged = Config::Loader::kPaged,
           .features = set_of(Feature::kCausal, Feature::kGqa, Feature::kVarlen),
           .wave_rows = Layout::kRowsPerWave,
@@ -36,6 +38,19 @@ constexpr KernelInfo attention_info(u32 max_jobs = 0) {
           .block_keys = Layout::kBlockN,
           .max_jobs = max_jobs,
           .partial_row_bytes = sizeof(Partial<Layout>) / Layout::kRowsPerWave};
+}
+
+// For the pass that brings K and V into the config's formats, when q is of the type `Half`.
+template <class Half, class Config>
+constexpr KernelInfo convert_info(u32 threads) {
+  return {.role = Role::kQuantize,
+          .threads = threads,
+          .dtypes = set_of(kFormatOf<Half>),
+          .qk = Config::QK::kFormat,
+          .pv = Config::PV::kFormat,
+          .head_dim = Config::QK::kHeadDim,
+          .head_dim_v = Config::Layout::kHeadDimV,
+          .block_keys = Config::Layout::kBlockN};
 }
 
 template <class Layout>
@@ -52,3 +67,7 @@ constexpr KernelInfo combine_info(Format output, Rounding rounding = Rounding::k
 }
 
 }  // namespace wavepair
+
+// For a class with a `kInfo` and a `run`.
+#define PASS_KERNEL(name, ...) \
+  EXPORT_KERNEL(name, __VA_ARGS__::kInfo) { __VA_ARGS__::run(params); }

@@ -13,8 +13,8 @@ namespace wavepair {
 
 // In the order in which a call launches them. Only attention is always needed.
 enum class Role : u32 {
-  kMeanKey,    // fills Params::means
-  kQuantize,   // fills Params::k8, v8 and scales from 16-bit K and V, contiguous or paged
+  kSmooth,     // fills Params::smoothing
+  kQuantize,   // converts K and V to the formats that attention reads, and gathers their pages
   kAttention,  //
   kCombine,    // joins the KV splits of split tiles
 };
@@ -47,7 +47,7 @@ struct KernelInfo {
   Role role;
   u32 threads;  // of a workgroup
 
-  // Attention: the formats of q that it takes. Combine: of the output. The others: of K and V.
+  // Attention: the formats of q that it takes. The others: the 16-bit format of the call.
   SetOf<Format> dtypes{};
   Format qk{};          // attention, quantize: the format in which K is read and multiplied
   Format pv{};          // likewise for V
@@ -55,6 +55,8 @@ struct KernelInfo {
   Rounding rounding{};  // attention, combine
   u32 head_dim{};       // attention, quantize
   u32 head_dim_v{};     // attention, quantize, combine
+
+  bool fnuz{};  // attention: its FP8 is e4m3fnuz, and not e4m3fn
 
   bool paged{};               // attention: it reads K and V through Params::paging, and only so
   SetOf<Feature> features{};  // attention
@@ -68,7 +70,7 @@ struct KernelInfo {
   u32 partial_row_bytes{};   // attention, combine: a query's share of Params::partials, for one
                              // split
   u32 workgroup_rows{};      // combine: the queries that one workgroup finishes
-  u32 workgroup_channels{};  // mean key: the channels that one workgroup averages
+  u32 workgroup_channels{};  // smooth: the channels that one workgroup takes
 
   // Attention. A wave reaches up to 64 rows with one signed 32-bit offset.
   u32 max_row_stride = 1 << 25;

@@ -50,7 +50,16 @@ struct Paging {
   u32 pages;
 };
 
-enum class Format : u32 { kBf16, kFp16, kFp8 };
+// kFp8 is the chip's own e4m3.
+enum class Format : u32 { kBf16, kFp16, kFp8, kInt8, kMxfp6, kMxfp4 };
+
+constexpr bool is_microscaled(Format format) { return format >= Format::kMxfp6; }
+
+// Calls `visit` with a value of the 16-bit type that goes with the format: bf16 for FP8.
+template <class Visit>
+DEVICE void with_half_type(Format format, Visit visit) {
+  format == Format::kFp16 ? visit(_Float16()) : visit(__bf16());
+}
 
 // The caller's factor for an FP8 tensor: fp32 [sequence, head], with strides in bytes.
 struct Descale {
@@ -77,13 +86,15 @@ struct Params {
   u32 causal;
   float scale_log2;  // the softmax scale times log2(e); positive
 
-  // For 8-bit kernels. Attention reads k and v in 8 bits; the quantizing pass reads them in 16.
-  Tensor k8, v8;  // what quantization writes
-  Tensor scales;  // a row is a word for one block of keys. Its base may be 0
-  Tensor means;   // one 16-bit row for each sequence and head, taken from every key. Likewise
+  // A pass may convert k and v. Attention is then given its results as k and v.
+  Tensor k_converted, v_converted;
+  Tensor scales;     // a row is a word for one block of keys. Its base may be 0
+  Tensor smoothing;  // three 16-bit rows for each sequence and head; see quant/scales.h. Likewise
   Descale q_descale, k_descale, v_descale;
-  Format format;  // of q and of a 16-bit source; the output is fp16 if they are, else bf16
-  u32 rotates;    // Q and K
+  Format format;     // of q. The output is fp16 if q is, and otherwise bf16
+  Format kv_format;  // as the caller gave them
+  u32 rotates;       // Q and K are balanced and rotated
+  u32 removes_mean;  // from K
 
   // For persistent kernels.
   u32 jobs;

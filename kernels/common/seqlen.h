@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/params.h"
+#include "isa/hints.h"
 
 namespace wavepair {
 
@@ -15,6 +16,19 @@ DEVICE u32 find_sequence(u32 number, u32 sequences, Start start_of) {
     (start_of(middle) <= number ? low : high) = middle;
   }
   return low;
+}
+
+struct RowRange {
+  u32 first;
+  u32 count;
+};
+
+// A sequence's rows in q and out.
+DEVICE RowRange query_rows(const Params& params, u32 sequence) {
+  if (!params.cu_seqlens_q) return {0, params.q.rows};
+  const auto cu_seqlens = (Constant<u32>*)params.cu_seqlens_q;
+  const u32 first = min(cu_seqlens[sequence], params.q.rows);
+  return {first, scalar_clamp(cu_seqlens[sequence + 1], first, params.q.rows) - first};
 }
 
 // One head's keys of one sequence.

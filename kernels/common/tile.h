@@ -45,7 +45,7 @@ template <int kRows>
 DEVICE Tile locate_tile(const Params& params, u32 number) {
   const TileCoord coord = coord_of(params, number);
   u32 sequence = coord.batch, index = coord.index;
-  u32 q_begin = 0, q_end = params.q.rows;
+  bool exists = true;
   if (params.cu_seqlens_q) {
     // Each packed sequence is allowed the most padding that its wave tiles and its last tile can
     // need. That leaves a few tiles empty, but the host needs no lengths to size the grid.
@@ -56,15 +56,15 @@ DEVICE Tile locate_tile(const Params& params, u32 number) {
       return (cu_seqlens[s] * group + s * padding) / (kWaves * kRows);
     };
     sequence = find_sequence(index, params.sequences, first_tile);
-    q_begin = min(cu_seqlens[sequence], q_end);
-    q_end = scalar_clamp(cu_seqlens[sequence + 1], q_begin, q_end);
+
     // If cu_seqlens does not start at 0, the tiles before the first sequence are empty.
-    if (__builtin_sub_overflow(index, first_tile(sequence), &index)) q_end = q_begin;
+    exists = !__builtin_sub_overflow(index, first_tile(sequence), &index);
   }
+  const RowRange rows = query_rows(params, sequence);
   return {.batch = coord.batch,
           .first_wave_tile = index * kWaves,
-          .first_row = q_begin,
-          .seqlen_q = int(q_end - q_begin),
+          .first_row = rows.first,
+          .seqlen_q = exists ? int(rows.count) : 0,
           .kv = KvSequence::of(params, sequence, coord.kv_head)};
 }
 

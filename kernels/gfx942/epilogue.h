@@ -3,6 +3,7 @@
 
 #include "common/combine.h"
 #include "gfx942/layout.h"
+#include "gfx942/rounding.h"
 
 namespace wavepair {
 
@@ -14,34 +15,44 @@ struct Epilogue {
   static_assert(Layout::kChannelTiles == 8, "element i of the tiles must make up one chunk");
 
   DEVICE static void store_output(const Params& params, const WaveTile& rows, const Lane& lane,
-                                  const Outputs& o, const Stats& stats) {
-    const BufferResource out = WaveRows(params.out, rows).buffer();
-    UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      const float normalizer = stats[row].normalizer();
-      UNROLL for (int i = 0; i < 4; ++i) {
-        u32x4 chunk;
-        UNROLL for (int c = 0; c < 8; c += 2) {
-          chunk[c / 2] =
-              Config::PV::pack_output(o[row][c][i] * normalizer, o[row][c + 1][i] * normalizer);
-        }
-        out.store16(lane.chunk_offset(row, i, params.out.row_stride), chunk);
-        sched_barrier();  // each store leaves while the next chunk is rounded
-      }
-    }
+                                  const Outputs& o, float descale, const Stats& stats) {
+    constexpr bool kMayBeFp16 = Config::QK::kQueryFormats & set_of(Format::kFp16);
+    with_half_type(kMayBeFp16 ? params.format : Format::kBf16, [&]<class Half>(Half) {
+      store_rows<Half>(params, rows, lane, o, descale, stats);
+    });
     if (!params.lse || lane.quarter != 0) return;
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
       store_lse(params, rows, kMmaSize * row + lane.row, stats[row]);
     }
   }
 
+  template <class Half>
+  DEVICE static void store_rows(const Params& params, const WaveTile& rows, const Lane& lane,
+                                const Outputs& o, float descale, const Stats& stats) {
+    const BufferResource out = WaveRows(params.out, rows).buffer();
+    UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+      float normalizer = stats[row].normalizer() * descale;
+      pin_vgpr(normalizer);  // or the two types would share the products, and no store start early
+      UNROLL for (int i = 0; i < 4; ++i) {
+        u32x4 chunk;
+        UNROLL for (int c = 0; c < 8; c += 2) {
+          chunk[c / 2] = pack_output<Half, Config::PV::kRounding>(o[row][c][i] * normalizer,
+                                                                  o[row][c + 1][i] * normalizer);
+        }
+        out.store(lane.chunk_offset(row, i, params.out.row_stride), chunk);
+        sched_barrier();  // each store leaves while the next chunk is rounded
+      }
+    }
+  }
+
   DEVICE static void store_partial(Global<Partial<Layout>>* partial, const Lane& lane,
-                                   const Outputs& o, const Stats& stats) {
+                                   const Outputs& o, float descale, const Stats& stats) {
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
       const int query = kMmaSize * row + lane.row;
       UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (int c = 0; c < 8; c += 4) {
           partial->outputs[query][2 * (4 * i + lane.quarter) + c / 4] =
-              f32x4{o[row][c][i], o[row][c + 1][i], o[row][c + 2][i], o[row][c + 3][i]};
+              f32x4{o[row][c][i], o[row][c + 1][i], o[row][c + 2][i], o[row][c + 3][i]} * descale;
         }
       }
       if (lane.quarter == 0) partial->stats[query] = bit_cast<f32x4>(stats[row]);

@@ -28,13 +28,20 @@ class MatrixPhase {
     UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = keys_[i];
   }
   DEVICE void start_with_pv() {
-    UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = values_[i];
+    if (!PV::kSumsRowsByMfma) read_first_values();
     set_priority<1>();
     barrier();
   }
 
   template <bool kQkFollows>
-  DEVICE void gemm_pv(const typename PV::Probabilities& p, typename Layout::Outputs& o) {
+  DEVICE void gemm_pv(const typename PV::Probabilities& p,
+                      typename PV::RowSum (&row_sums)[Layout::kRowsPerLane],
+                      typename Layout::Outputs& o) {
+    if constexpr (PV::kSumsRowsByMfma) {  // they hide the first reads
+      read_first_values();
+      sched_barrier();
+      pv_.add_row_sums(p, row_sums);
+    }
     UNROLL for (int i = 0; i < PV::kFragments; ++i) {
       const int ahead = i + kReadAhead;
       if (ahead < PV::kFragments) {
@@ -59,6 +66,10 @@ class MatrixPhase {
   // A fragment feeds 6 MFMAs of 16 cycles, so two ahead covers 192 cycles of LDS latency.
   static constexpr int kReadAhead = 2;
 
+  DEVICE void read_first_values() {
+    UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = values_[i];
+  }
+
   template <class Unit>
   DEVICE void multiply(int i, const auto& b, auto& c) {
     sched_barrier();
@@ -68,6 +79,7 @@ class MatrixPhase {
     }
   }
 
+  PV pv_;
   Cursor keys_;
   Cursor values_;
   u32x4 fragments_[max(QK::kFragments, PV::kFragments)];  // kReadAhead + 1 are alive at a time

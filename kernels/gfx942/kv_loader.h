@@ -5,17 +5,15 @@
 #pragma once
 
 #include "common/paged_kv.h"
-#include "isa/wave.h"
+#include "gfx942/layout.h"
 
 namespace wavepair {
 
 constexpr int kRowsPerLoad = 16;
 
-// The four chunks of 16 bytes that a lane loads for a block.
-using Chunks = u32x4[4];
-
-// Chunk i is in row `row + i * row_step`, at `byte + i * byte_step`. The steps are wave-uniform,
-// and row_step is 0 or 1. The lanes of a quad have the same `row`.
+// A lane loads four chunks of 8 channels for a block. Chunk i is in row `row + i * row_step`, at
+// `byte + i * byte_step`. The steps are wave-uniform, and row_step is 0 or 1. The lanes of a quad
+// have the same `row`.
 struct ChunkPattern {
   u32 row;
   u32 byte;
@@ -30,6 +28,7 @@ struct KeyRuns {
   int end;
 };
 
+template <class Chunk>
 class ContiguousKv {
  public:
   static constexpr bool kPaged = false;
@@ -43,10 +42,10 @@ class ContiguousKv {
         chunk_stride_(pattern.row_step * row_stride_ + pattern.byte_step),
         offset_(pattern.row * row_stride_ + pattern.byte) {}
 
-  DEVICE void load_next(Chunks& chunks) {
+  DEVICE void load_next(Chunk (&chunks)[4]) {
     const BufferResource rows(address_, scalar_clamp(rows_left_, 0, kRowsPerLoad) * row_stride_);
     pin_vgpr(offset_);  // or all four offsets would hold registers through the loop
-    UNROLL for (int i = 0; i < 4; ++i) chunks[i] = rows.load16(offset_ + i * chunk_stride_);
+    UNROLL for (int i = 0; i < 4; ++i) chunks[i] = rows.load<Chunk>(offset_ + i * chunk_stride_);
     address_ += u64(key_stride_) * row_stride_;
     rows_left_ -= key_stride_;
   }
@@ -61,6 +60,7 @@ class ContiguousKv {
 };
 
 // Lane i of each quad finds the row of chunk i, and broadcasts it to the other three.
+template <class Chunk>
 class PagedKv {
  public:
   static constexpr bool kPaged = true;
@@ -76,7 +76,7 @@ class PagedKv {
     look_up_page();
   }
 
-  DEVICE void load_next(Chunks& chunks) {
+  DEVICE void load_next(Chunk (&chunks)[4]) {
     const u64 row = pool_.row_or_zeros(sequence_, page_, key_);
     key_ += key_stride_;
     look_up_page();  // a block ahead, so that no load waits for two trips to memory
@@ -88,11 +88,11 @@ class PagedKv {
   }
 
  private:
-  DEVICE void look_up_page() { page_ = sequence_.page_table().load4(4 * pool_.entry(key_)); }
+  DEVICE void look_up_page() { page_ = sequence_.page_table().load<u32>(4 * pool_.entry(key_)); }
 
   template <int kIndex>
-  DEVICE u32x4 load(u64 row) const {
-    return *(const Global<u32x4>*)(quad_broadcast<kIndex>(row) + (byte_ + kIndex * byte_step_));
+  DEVICE Chunk load(u64 row) const {
+    return *(const Global<Chunk>*)(quad_broadcast<kIndex>(row) + (byte_ + kIndex * byte_step_));
   }
 
   PagePool pool_;

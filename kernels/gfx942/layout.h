@@ -15,6 +15,7 @@
 namespace wavepair {
 
 constexpr int kMmaSize = 16;
+constexpr int kFragmentBytes = 16 * kLanes;  // see lds.h
 
 struct Lane {
   u32 id = lane_id();
@@ -27,6 +28,14 @@ struct Lane {
     return row * row_stride + 16 * quarter + kMmaSize * row_tile * row_stride + 64 * i;
   }
 };
+
+// Reduces a value over the four lanes of a row.
+template <class Reduce>
+DEVICE float reduce_row(float value, Reduce reduce) {
+  const u32 lane = lane_id();
+  value = reduce(value, bpermute(value, lane ^ kMmaSize));
+  return reduce(value, bpermute(value, lane ^ 2 * kMmaSize));
+}
 
 template <int kRows, int kKeys, int kChannels>
 struct Layout16x16 {
@@ -45,7 +54,19 @@ struct Layout16x16 {
 
   DEVICE static auto& of_row(auto& tiles, int row) { return tiles[row]; }
 
-  // Reduces a value of each row over the four lanes that hold the row.
+  // The lane that loaded the values which this lane multiplies. Row 4 a + b of a tile of V' comes
+  // from chunk 4 b + a, so that a lane's outputs are whole chunks.
+  DEVICE static u32 value_loading_lane(const Lane& lane) {
+    return kMmaSize * lane.quarter + lane.row % 4 * 4 + lane.row / 4;
+  }
+
+  DEVICE static bool some_lane_of_every_row(bool condition) {
+    const u64 lanes = ballot(condition);
+    const u32 halves = lanes | lanes >> 32;
+    return (halves | halves << 16) >= 0xffff0000;
+  }
+
+  // `reduce_row` for every row tile, with their latencies overlapped.
   template <class Reduce>
   DEVICE static void reduce_rows(float (&values)[kRowsPerLane], Reduce reduce) {
     const u32 lane = lane_id();

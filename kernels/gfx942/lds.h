@@ -12,7 +12,6 @@ namespace wavepair {
 template <class Config>
 class FragmentCursor {
  public:
-  static constexpr int kFragmentBytes = 16 * kLanes;
   static constexpr int kStageBytes = Config::QK::kFragments * kFragmentBytes;
   static constexpr int kKeysAt = 0, kValuesAt = 2 * kStageBytes, kBytes = 4 * kStageBytes;
   static_assert(Config::PV::kFragments == Config::QK::kFragments, "K and V share one stage size");
@@ -27,9 +26,11 @@ class FragmentCursor {
     pin_vgpr(byte_);
   }
 
-  DEVICE u32x4& operator[](int fragment) const {
+  DEVICE u32x4& operator[](int fragment) const { return (u32x4&)word(fragment, 0); }
+
+  DEVICE u32& word(int fragment, int i) const {
     __attribute__((shared)) alignas(16) static char lds[kBytes];
-    return *(u32x4*)(lds + byte_ + fragment * kFragmentBytes);
+    return *(u32*)(lds + byte_ + fragment * kFragmentBytes + 4 * i);
   }
 
   DEVICE void next_stage() { byte_ ^= kStageBytes; }

@@ -41,7 +41,8 @@ DEVICE void attention(const Params& params) {
   const Lane lane;
   KvPrefetcher<Config> prefetcher(params, tile, blocks, wave, lane);
   MatrixPhase<Config> matrix(lane);
-  Softmax softmax(typename Softmax::Setup(params), params.scale_log2);
+  const typename Config::Scales scales(params, tile, rows, blocks.first);
+  Softmax softmax(typename Softmax::Setup(params), scales.scale_log2, tile.kv.seqlen_k);
   typename Config::QK::Queries q;
   typename Config::PV::Probabilities p;
   typename Layout::Outputs o;
@@ -49,50 +50,57 @@ DEVICE void attention(const Params& params) {
   // The trailing group loads its queries a phase later, so as not to hold up the leading group's.
   prefetcher.load();
   if (trails) barrier();
-  Config::QK::load_queries({params.q, rows}, lane, q);
+  Config::QK::load_queries(params, rows, scales, lane, q);
   // Pinned, so that O is zeroed while those loads are in flight and not after the first barrier.
   UNROLL for (auto& tiles : o) { UNROLL for (f32x4& tile : tiles) pin_vgpr(tile = 0); }
   prefetcher.commit();
+  if (prefetcher.kLoadsAhead) prefetcher.load();
 
   int block = blocks.first;
+  auto descales = scales.of_block(block);
   do {
     typename Layout::Scores s;
     if (UNLIKELY(block == blocks.first)) {
       matrix.start_with_qk();
     } else {
       matrix.start_with_pv();
-      matrix.template gemm_pv</*kQkFollows=*/true>(p, o);
+      matrix.template gemm_pv</*kQkFollows=*/true>(p, softmax.row_sums, o);
     }
     matrix.gemm_qk(q, s);
     barrier();
 
     set_priority<0>();
-    prefetcher.load();
+    prefetcher.begin_phase();
     apply_mask<Layout>(mask, blocks.first_key(block), s);
-    softmax.update_row_max(s, o);
+    softmax.update_row_max(s, o, q, descales);
+    descales = scales.of_block(block + 1);
     softmax.to_probabilities(s, p);
-    prefetcher.commit();
+    prefetcher.end_phase();
   } while (++block < own_blocks.end);
   matrix.start_with_pv();
-  matrix.template gemm_pv</*kQkFollows=*/false>(p, o);
+  matrix.template gemm_pv</*kQkFollows=*/false>(p, softmax.row_sums, o);
   set_priority<0>();
 
   // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
   for (; block < blocks.end; ++block) {
     barrier();
-    prefetcher.load();
-    prefetcher.commit();
+    prefetcher.begin_phase();
+    prefetcher.end_phase();
     barrier();
   }
   if (!trails) barrier();
 
   RowStats stats[Layout::kRowsPerLane];
   softmax.row_stats(stats);
+  UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+    stats[row].row_max = (stats[row].row_max + q.mean_scores[row]) * scales.score_descale;
+  }
+  const float descale = softmax.output_descale() * scales.value_descale;
   if (job.is_split) {
     Epilogue<Config>::store_partial(Partial<Layout>::at(params, job.partial, wave), Lane(), o,
-                                    stats);
+                                    descale, stats);
   } else {
-    Epilogue<Config>::store_output(params, rows, Lane(), o, stats);
+    Epilogue<Config>::store_output(params, rows, Lane(), o, descale, stats);
   }
 }
 

@@ -13,9 +13,9 @@ class KvPrefetcher {
   using QK = typename Config::QK;
   using PV = typename Config::PV;
   using Cursor = FragmentCursor<Config>;
-  static constexpr int kWaveFragments = QK::kFragments / kGroupWaves;
+  using Chunk = typename QK::Chunk;
   static_assert(Config::Layout::kBlockN == kGroupWaves * kRowsPerLoad, "a wave loads 16 keys");
-  static_assert(kWaveFragments * 16 == sizeof(Chunks), "a lane loads four chunks");
+  static_assert(__is_same(Chunk, typename PV::Chunk), "both groups run the same loads");
 
  public:
   DEVICE KvPrefetcher(const Params& params, const Tile& tile, const typename Config::Blocks& blocks,
@@ -26,9 +26,21 @@ class KvPrefetcher {
                 {.first = blocks.first_key(blocks.first) + int(wave % kGroupWaves) * kRowsPerLoad,
                  .stride = Config::Layout::kBlockN,
                  .end = blocks.end_key(tile)}),
-        slots_((loads_v_ ? Cursor::kValuesAt : Cursor::kKeysAt) +
-                   wave % kGroupWaves * kWaveFragments * Cursor::kFragmentBytes,
+        slots_(loads_v_ ? Cursor::kValuesAt + PV::first_byte(wave % kGroupWaves)
+                        : Cursor::kKeysAt + QK::first_byte(wave % kGroupWaves),
                lane.id) {}
+
+  // A softmax phase brings in the next block between these two. Loads that are a block further
+  // ahead have longer to arrive, and let the writes end under the softmax, but they hold registers
+  // through the matrix phase. Only 8-bit kernels have those to spare.
+  static constexpr bool kLoadsAhead = sizeof(Chunk) == 8;
+  DEVICE void begin_phase() {
+    if (kLoadsAhead) commit();
+    load();
+  }
+  DEVICE void end_phase() {
+    if (!kLoadsAhead) commit();
+  }
 
   // Starts the loads of the next block.
   DEVICE void load() {
@@ -40,10 +52,10 @@ class KvPrefetcher {
   DEVICE void commit() {
     sched_barrier();
     if (loads_v_) {
-      UNROLL for (int i = 0; i < kWaveFragments; ++i) slots_[i] = PV::to_fragment(chunks_, i);
+      PV::write(chunks_, slots_);
       sched_barrier();  // or the two branches would share their writes, through copies
     } else {
-      UNROLL for (int i = 0; i < kWaveFragments; ++i) slots_[i] = QK::to_fragment(chunks_, i);
+      QK::write(chunks_, slots_);
     }
     slots_.next_stage();
   }
@@ -52,7 +64,7 @@ class KvPrefetcher {
   bool loads_v_;
   typename Config::Loader loader_;
   Cursor slots_;
-  Chunks chunks_;
+  Chunk chunks_[4];
 };
 
 }  // namespace wavepair

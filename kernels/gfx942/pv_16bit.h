@@ -1,4 +1,4 @@
-// O += P V in bf16, with the rounding of P and of the output.
+// O += P V in bf16, with the rounding of P.
 #pragma once
 
 #include "gfx942/kv_loader.h"
@@ -22,26 +22,26 @@ struct Pv16Bit {
   // Lane l loads chunk l % 16 of keys 4 (l / 16) + 0..3. Its share of fragment i is channels 2 i
   // and 2 i + 1 of those four keys. So V is transposed on its way to LDS, for 16 permutes a lane,
   // and needs no pass or copy of its own.
+  using Chunk = u32x4;
   DEVICE static ChunkPattern load_pattern(const Lane& lane) {
     return {.row = 4 * lane.quarter, .byte = 16 * lane.row, .row_step = 1, .byte_step = 0};
   }
-  DEVICE static u32x4 to_fragment(const Chunks& keys, int i) {
-    const u32 a = keys[0][i], b = keys[1][i], c = keys[2][i], d = keys[3][i];
-    return {low_halves(a, b), low_halves(c, d), high_halves(a, b), high_halves(c, d)};
+  DEVICE static int first_byte(int key_tile) { return key_tile * kChannelPairs * kFragmentBytes; }
+  DEVICE static void write(const Chunk (&keys)[4], const auto& slots) {
+    UNROLL for (int i = 0; i < kChannelPairs; ++i) {
+      const u32 a = keys[0][i], b = keys[1][i], c = keys[2][i], d = keys[3][i];
+      slots[i] = {low_halves(a, b), low_halves(c, d), high_halves(a, b), high_halves(c, d)};
+    }
   }
 
-  // The lane that loaded what this lane multiplies. Row 4 a + b of a tile of V' comes from chunk
-  // 4 b + a, so that a lane's outputs are whole chunks, in the places where it has chunks of Q.
-  DEVICE static u32 loading_lane(const Lane& lane) {
-    return kMmaSize * lane.quarter + lane.row % 4 * 4 + lane.row / 4;
-  }
+  DEVICE static u32 loading_lane(const Lane& lane) { return Layout::value_loading_lane(lane); }
 
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 v, const Probabilities& p,
                           typename Layout::Outputs& o) {
     const int key_tile = i / kChannelPairs, channel = 2 * (i % kChannelPairs) + half;
     UNROLL for (int row = 0; row < kRows; ++row) {
-      o[row][channel] = mfma_16x16x16_bf16(v, p[row][key_tile], o[row][channel]);
+      o[row][channel] = mfma_16x16x16<__bf16>(v, p[row][key_tile], o[row][channel]);
     }
   }
 
@@ -69,10 +69,6 @@ struct Pv16Bit {
     UNROLL for (int row = 0; row < kRows; ++row) totals[row] = sums[row];
     Layout::reduce_rows(totals, add);
   }
-
-  // ---- For the epilogue ----
-
-  DEVICE static u32 pack_output(float low, float high) { return pack_bf16<kRounding>(low, high); }
 
  private:
   // Rounded to bf16 but kept as a float, so that the row sum adds exactly what the MFMA multiplies.

@@ -15,35 +15,45 @@ struct Qk16Bit {
   static constexpr int kHeadDim = kDim;
 
   // A fragment is one chunk of a key tile for every lane: the A operands of two MFMAs.
-  static constexpr int kLaneChunks = kHeadDim / 32;
-  static constexpr int kFragments = Layout::kKeyTiles * kLaneChunks;
+  static constexpr int kChunks = kHeadDim / 32;
+  static constexpr int kFragments = Layout::kKeyTiles * kChunks;
 
-  using Queries = u32x4[Layout::kRowsPerLane][kLaneChunks];
+  struct Queries {
+    u32x4 chunks[Layout::kRowsPerLane][kChunks];
+    static constexpr float mean_scores[Layout::kRowsPerLane] = {};
+  };
 
-  DEVICE static void load_queries(const WaveRows& rows, const Lane& lane, Queries& q) {
+  DEVICE static void load_queries(const Params& params, const WaveTile& tile,
+                                  const auto& /*scales*/, const Lane& lane, Queries& q) {
+    const WaveRows rows(params.q, tile);
     const BufferResource buffer = rows.buffer();
-    UNROLL for (int i = 0; i < kLaneChunks; ++i) {
+    UNROLL for (int i = 0; i < kChunks; ++i) {
       UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-        q[row][i] = buffer.load16(lane.chunk_offset(row, i, rows.stride));
+        q.chunks[row][i] = buffer.load<u32x4>(lane.chunk_offset(row, i, rows.stride));
       }
     }
   }
 
   // Lane l loads chunks 4 i + l % 4 of key l / 4, and each is its share of fragment i as it is.
+  using Chunk = u32x4;
   DEVICE static ChunkPattern load_pattern(const Lane& lane) {
     return {.row = lane.id / 4, .byte = 16 * (lane.id % 4), .row_step = 0, .byte_step = 64};
   }
-  DEVICE static u32x4 to_fragment(const Chunks& chunks, int i) { return chunks[i]; }
+  DEVICE static int first_byte(int key_tile) { return key_tile * kChunks * kFragmentBytes; }
+  DEVICE static void write(const Chunk (&chunks)[kChunks], const auto& slots) {
+    UNROLL for (int i = 0; i < kChunks; ++i) slots[i] = chunks[i];
+  }
 
   // The lane that loaded what this lane multiplies.
   DEVICE static u32 loading_lane(const Lane& lane) { return 4 * lane.row + lane.quarter; }
 
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 k, const Queries& q, typename Layout::Scores& s) {
-    const int tile = i / kLaneChunks, chunk = i % kLaneChunks;
+    const int tile = i / kChunks, chunk = i % kChunks;
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
       const f32x4 so_far = chunk == 0 && half == 0 ? f32x4{} : s[row][tile];
-      s[row][tile] = mfma_16x16x16_bf16(k, half ? q[row][chunk].hi : q[row][chunk].lo, so_far);
+      s[row][tile] = mfma_16x16x16<__bf16>(
+          k, half ? q.chunks[row][chunk].hi : q.chunks[row][chunk].lo, so_far);
     }
   }
 };

@@ -16,8 +16,10 @@ DEVICE u32 round_to_high_half(float x) {
   return x != x ? 0x7fff0000 : bits + half;
 }
 
-template <Rounding kRounding>
-DEVICE u32 pack_bf16(float low, float high) {
+// fp16 has an instruction, and is always rounded to nearest even.
+template <class Half, Rounding kRounding>
+DEVICE u32 pack_output(float low, float high) {
+  if (__is_same(Half, _Float16)) return pack_16bit<_Float16>(low, high);
   return high_halves(round_to_high_half<kRounding>(low), round_to_high_half<kRounding>(high));
 }
 

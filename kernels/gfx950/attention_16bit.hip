@@ -5,6 +5,7 @@
 #include "gfx950/pv_16bit.h"
 #include "gfx950/qk_16bit.h"
 #include "quant/scales.h"
+#include "quant/widen_kv.h"
 #include "softmax/lazy.h"
 
 namespace wavepair {
@@ -20,12 +21,15 @@ struct Hd128 {
   using Softmax = LazySoftmax<Layout, PV>;
   using Blocks = BlockRange<Layout::kBlockN>;
   using Loader = KvLoader<LoadShare<Layout>::kKeys>;
-  using Scales = NoScales;
+  using Scales = TensorScales;
 };
 
 ATTENTION_KERNEL(attention_bf16, Hd128<__bf16, ContiguousKv>)
 ATTENTION_KERNEL(attention_fp16, Hd128<_Float16, ContiguousKv>)
 ATTENTION_KERNEL(paged_attention_bf16, Hd128<__bf16, PagedKv>)
 ATTENTION_KERNEL(paged_attention_fp16, Hd128<_Float16, PagedKv>)
+
+PASS_KERNEL(widen_bf16, WidenKv<__bf16, Hd128<__bf16, ContiguousKv>>)
+PASS_KERNEL(widen_fp16, WidenKv<_Float16, Hd128<_Float16, ContiguousKv>>)
 
 }  // namespace wavepair

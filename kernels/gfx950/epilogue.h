@@ -60,8 +60,8 @@ class Epilogue {
       chunks[0][i] = pair[0];
       chunks[1][i] = pair[1];
     }
-    out.store16(offset, chunks[0]);
-    out.store16(second_offset, chunks[1]);
+    out.store(offset, chunks[0]);
+    out.store(second_offset, chunks[1]);
   }
 };
 

@@ -14,10 +14,9 @@ class MatrixPhase {
   using PV = typename Config::PV;
   using Scales = typename Config::Scales::Reader;
 
- public:
-  static constexpr int kQkMfmas = Layout::kKeyTiles * QK::kSteps;
-  static constexpr int kPvMfmas = Layout::kChannelTiles * PV::kSteps;
+  static constexpr int kQkMfmas = Issue<Config>::kQkMfmas, kPvMfmas = Issue<Config>::kPvMfmas;
 
+ public:
   // A tile of keys is two rows of subtiles, and lane l reads its key l % 32.
   DEVICE explicit MatrixPhase(const Lane& lane) : pv_(lane) {
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -51,12 +50,12 @@ class MatrixPhase {
   }
 
   // `under(i)` is called to issue other work under MFMA i.
-  DEVICE void gemm_qk(const Scales& scales, const typename QK::Queries& q,
+  DEVICE void gemm_qk(const Scales& scales, const typename QK::Queries& q, const f32x16& origin,
                       typename Layout::Scores& s, auto under) {
     UNROLL for (int i = 0; i < kQkMfmas; ++i) {
       const int tile = i / QK::kSteps, step = i % QK::kSteps;
       sched_barrier();
-      s[tile] = QK::mfma(k_[i], scales, q, step, step == 0 ? f32x16{} : s[tile]);
+      s[tile] = QK::mfma(k_[i], scales, q, step, step == 0 ? origin : s[tile]);
       sched_barrier();
       i > 0 ? keep_alive(k_[i - 1]) : keep_pv_inputs_alive();
       if (i + QK::kReadAhead < kQkMfmas) read_keys(i + QK::kReadAhead);
@@ -82,15 +81,23 @@ class MatrixPhase {
       sched_barrier();
       if (i > 0) keep_pv_inputs_alive();
       last_v_ = v_[i], last_p_ = p.steps[step];
-      const int value = i + PV::kReadAhead, key = i + 1 + QK::kReadAhead - kPvMfmas;
-      if (value < kPvMfmas) read_values(value);
-      if (key >= 0 && key < QK::kReadAhead) read_keys(key);
+      if (i + PV::kReadAhead < kPvMfmas) read_values(i + PV::kReadAhead);
+      UNROLL for (int key = 0; key < QK::kReadAhead; ++key) {
+        if (i == kFirstKeyRead + key / kKeyReadsAtOnce) read_keys(key);
+      }
       under(i);
     }
   }
 
  private:
   static constexpr bool kRingsAlike = QK::kRowBytes == PV::kRowBytes;
+
+  // The last MFMAs of P V each hide as many bytes of K as of V.
+  static constexpr int kKeyReadsAtOnce =
+      sizeof(typename PV::Fragment) / sizeof(typename QK::Fragment);
+  static constexpr int kFirstKeyRead =
+      kPvMfmas - 1 - (QK::kReadAhead + kKeyReadsAtOnce - 1) / kKeyReadsAtOnce;
+  static_assert(Issue<Config>::kPv.place_of(kLocateK) < kFirstKeyRead, "K is located, then read");
 
   DEVICE static Ring keys() { return Rings<Config>::keys(); }
   DEVICE static Ring values() { return Rings<Config>::values(); }

@@ -4,7 +4,7 @@
 // short enough to hide under one MFMA. Tasks that share an MFMA run in the order of the enum.
 #pragma once
 
-#include "isa/types.h"
+#include "common/params.h"
 
 namespace wavepair {
 
@@ -33,39 +33,57 @@ enum Task : u32 {
   kFindPages = kFindEntries | kLookUpPages | kFindRows,
 };
 
-// The tasks under each MFMA of the two products.
+// The tasks under each MFMA of a product. Its MFMAs are few and long (8 to 12), or many (16).
 struct IssueTable {
-  static constexpr int kMostMfmas = 24;
-  u32 qk[kMostMfmas];
-  u32 pv[kMostMfmas];
+  static constexpr int kMany = 16;
+  u32 under[kMany];
+  u32 after = 0;  // at the start of the softmax phase
+
+  constexpr int place_of(Task task) const {
+    int i = 0;
+    while (!(under[i] & task)) ++i;
+    return i;
+  }
 };
 
 // The waits in prefetch.h rely on the order of the loads: queries, then pages, then K or V.
-template <int kMfmaCycles, bool kPaged>
-extern const IssueTable kIssueTable;
+// clang-format off
+constexpr IssueTable qk_issue_table(int mfmas, bool paged, bool microscaled) {
+  if (microscaled) {  // its MFMAs are few and short, and its softmax has time to spare
+    return {.under = {0, kLocateScales, kLocateV | kNextValueScale},
+            .after = kLocateKv | kAdvanceKv | kLoad0 | kLoad1 | kLoad2 | kLoad3 | kNextWriteStage};
+  }
+  if (mfmas < IssueTable::kMany && !paged) {
+    return {{kLocateKv, kLoad0 | kLoad1, kLoad2 | kLoad3, kLoadWideK | kLocateScales,
+             kNextWriteStage, kAdvanceKv, kLocateV | kNextValueScale}};
+  }
+  if (mfmas < IssueTable::kMany) {
+    return {{kLocateKv, kAdvanceKv, kFindPages, kLoad0 | kLoad1 | kLocateScales,
+             kLoad2 | kLoad3, kLoadWideK, kNextWriteStage | kLocateV | kNextValueScale}};
+  }
+  if (!paged) {
+    return {{0, kLocateKv, kLoad0, 0, kLoad1, 0, kLoad2, 0, kLoad3, kLoadWideK,
+             kNextWriteStage, kLocateScales, kAdvanceKv, kLocateV | kNextValueScale}};
+  }
+  return {{kLocateKv, kAdvanceKv, kFindEntries, kLookUpPages, kLoad0, kLoad1, kLoad2, kLoad3,
+           kLoadWideK, kNextWriteStage, kFindRows, kLocateV}};
+}
 
-template <>
-constexpr IssueTable kIssueTable</*cycles of an MFMA=*/64, /*paged=*/false> = {
-    .qk = {kLocateKv, kLoad0 | kLoad1, kLoad2 | kLoad3, kLoadWideK | kLocateScales, kNextWriteStage,
-           kAdvanceKv, kLocateV | kNextValueScale},
-    .pv = {kCountBlock, kPrefetchQ, kNextReadStage, kLocateK, kNextKeyScale}};
+constexpr IssueTable pv_issue_table(int mfmas) {
+  if (mfmas < IssueTable::kMany) {
+    return {{kCountBlock, kPrefetchQ, kNextReadStage, kLocateK, kNextKeyScale}};
+  }
+  return {{kCountBlock, 0, kPrefetchQ, 0, kNextReadStage, kLocateK}};
+}
+// clang-format on
 
-template <>
-constexpr IssueTable kIssueTable<64, true> = {
-    .qk = {kLocateKv, kAdvanceKv, kFindPages, kLoad0 | kLoad1 | kLocateScales, kLoad2 | kLoad3,
-           kLoadWideK, kNextWriteStage | kLocateV | kNextValueScale},
-    .pv = {kCountBlock, kPrefetchQ, kNextReadStage, kLocateK, kNextKeyScale}};
-
-template <>
-constexpr IssueTable kIssueTable<32, false> = {
-    .qk = {0, kLocateKv, kLoad0, 0, kLoad1, 0, kLoad2, 0, kLoad3, kLoadWideK, kNextWriteStage, 0,
-           kAdvanceKv, kLocateV},
-    .pv = {kCountBlock, 0, kPrefetchQ, 0, kNextReadStage, kLocateK}};
-
-template <>
-constexpr IssueTable kIssueTable<32, true> = {
-    .qk = {kLocateKv, kAdvanceKv, kFindEntries, kLookUpPages, kLoad0, kLoad1, kLoad2, kLoad3,
-           kLoadWideK, kNextWriteStage, kFindRows, kLocateV},
-    .pv = {kCountBlock, 0, kPrefetchQ, 0, kNextReadStage, kLocateK}};
+template <class Config>
+struct Issue {
+  static constexpr int kQkMfmas = Config::Layout::kKeyTiles * Config::QK::kSteps;
+  static constexpr int kPvMfmas = Config::Layout::kChannelTiles * Config::PV::kSteps;
+  static constexpr IssueTable kQk =
+      qk_issue_table(kQkMfmas, Config::Loader::kPaged, is_microscaled(Config::QK::kFormat));
+  static constexpr IssueTable kPv = pv_issue_table(kPvMfmas);
+};
 
 }  // namespace wavepair

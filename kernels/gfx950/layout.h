@@ -33,7 +33,7 @@ DEVICE constexpr int index_in_tile(int r) { return r / 4 * 8 + r % 4; }
 
 // Reduces a value over the two lanes of a row.
 template <class Reduce>
-DEVICE float reduce_halves(float value, Reduce reduce) {
+DEVICE float reduce_row(float value, Reduce reduce) {
   const f32x2 both = bit_cast<f32x2>(permlane_swap<32>(bit_cast<u32>(value), bit_cast<u32>(value)));
   return reduce(both[0], both[1]);
 }
@@ -53,7 +53,7 @@ struct Layout32x32 {
 
   template <class Reduce>
   DEVICE static void reduce_rows(float (&values)[kRowsPerLane], Reduce reduce) {
-    values[0] = reduce_halves(values[0], reduce);
+    values[0] = reduce_row(values[0], reduce);
   }
 
   // By MFMA, because between jobs the matrix pipe idles and the vector port is full.
@@ -66,11 +66,5 @@ struct Layout32x32 {
     UNROLL for (f32x16& tile : o) pin_vgpr(tile);
   }
 };
-
-// Calls `visit` with a value of the 16-bit type that goes with the format: bf16 for FP8.
-template <class Visit>
-DEVICE void with_half_type(Format format, Visit visit) {
-  format == Format::kFp16 ? visit(_Float16()) : visit(__bf16());
-}
 
 }  // namespace wavepair

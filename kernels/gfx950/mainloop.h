@@ -29,12 +29,11 @@ class Mainloop {
   using QK = typename Config::QK;
   using PV = typename Config::PV;
   using Softmax = typename Config::Softmax;
-  using QLoader = QueryLoader<QK::kHeadDim>;
+  using QLoader = QueryLoader<QK::kHeadDim, QK::kEarlyQueryLoads>;
   using Plan = JobPlan<Config>;
   using Job = InLanes<Plan>;
   using Outputs = typename Layout::Outputs;
 
-  static constexpr IssueTable kIssue = kIssueTable<QK::kMfmaCycles, Config::Loader::kPaged>;
   static_assert(Rings<Config>::kBytes + JobQueue<Plan>::kBytes <= kLdsBytes,
                 "the rings and the job queue must fit in LDS");
 
@@ -50,6 +49,7 @@ class Mainloop {
         softmax_setup_(params) {
     queries_.locate((*first).q.buffer());
     queries_.load_from(0);
+    qk_.prefetch(first);
     prefetcher_.start();
     queries_.wait();
     unfenced_barrier();
@@ -57,16 +57,17 @@ class Mainloop {
 
   DEVICE void run(Job& job, Job& next) {
     const Plan plan = *job;
-    Softmax softmax(softmax_setup_, plan.scales.scale_log2);
+    Softmax softmax(softmax_setup_, plan.scales.scale_log2, plan.mask.keys());
     prefetcher_.continue_with(next);
     queries_.locate((*next).q.buffer());
-    const typename QK::Queries q = qk_.prepare(queries_.raw, plan, job);
+    const typename QK::Queries q = qk_.prepare(queries_.raw, softmax.query_gain(), plan, job);
     Outputs o;
     Layout::zero(o);
 
     if (trails_) unfenced_barrier();
     attend(plan, q, softmax, o);
     idle(plan.iterations - plan.own_blocks.size());
+    qk_.prefetch(next);
     if (!trails_) unfenced_barrier();
     RowStats stats[1];
     softmax.row_stats(stats);
@@ -103,14 +104,16 @@ class Mainloop {
     matrix_.read_first_keys();
     do {
       typename Layout::Scores s;
-      matrix_.gemm_qk(scales, q, s, [&](int i) { run_tasks(kIssue.qk[i]); });
+      matrix_.gemm_qk(scales, q, softmax.origin(), s,
+                      [&](int i) { run_tasks(Issue<Config>::kQk.under[i]); });
       set_priority<0>();
       scales.load_next();
       unfenced_barrier();
 
+      run_tasks(Issue<Config>::kQk.after);
       typename PV::Probabilities p;
       plan.mask.apply(block, s);
-      softmax.update_row_max(s, o);
+      softmax.update_row_max(s, o, QK::score_map(q, scales));
       softmax.template to_probabilities<0, kTiles / 2>(s, p);
       scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
       matrix_.read_first_values();
@@ -119,8 +122,8 @@ class Mainloop {
       set_priority<1>();
       unfenced_barrier();
 
-      matrix_.gemm_pv(scales, p, softmax.row_sums[0], o, [&](int i) { run_tasks(kIssue.pv[i]); });
-
+      matrix_.gemm_pv(scales, p, softmax.row_sums[0], o,
+                      [&](int i) { run_tasks(Issue<Config>::kPv.under[i]); });
     } while (block < blocks.end);
     set_priority<0>();
     if (block == first_q_block) queries_.load(1);  // the wave had only one block
@@ -141,7 +144,7 @@ class Mainloop {
   DEVICE void store(Job& job, const Outputs& o, RowStats stats, float mean_score) const {
     const Plan plan = *job;
     const float descale = plan.scales.value_descale;
-    stats.row_max = fma(stats.row_max, plan.scales.score_descale, mean_score);
+    stats.row_max = (stats.row_max + mean_score) * plan.scales.score_descale;
     if (UNLIKELY(plan.partial))
       return Epilogue<Layout>::store_partial(plan.partial, o, descale, stats);
     Epilogue<Layout>::store_output(plan.out, QK::query_format(plan.format), o,

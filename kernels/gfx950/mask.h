@@ -12,6 +12,8 @@ class ScoreMask {
   DEVICE explicit ScoreMask(const Mask& mask)
       : mask_(mask), first_masked_block_(u32(max(mask.keys_seen_by(0), 0)) / Layout::kBlockN) {}
 
+  DEVICE int keys() const { return mask_.keys_seen_by(kMmaSize - 1); }
+
   DEVICE void apply(int block, typename Layout::Scores& s) const {
     if (LIKELY(block < first_masked_block_)) return;
     const Lane lane;
@@ -31,7 +33,8 @@ class ScoreMask {
  private:
   // With 64-bit moves, two registers at a time.
   DEVICE static void hide_all(f32x16& tile) {
-    u64 pair = bit_cast<u64>(f32x2(-kInfinity));
+    const u32 hidden = pin_sgpr(bit_cast<u32>(-kInfinity));
+    u64 pair = bit_cast<u64>(u32x2(hidden));
     pin_vgpr(pair);
     tile = bit_cast<f32x16>(Vector<u64, 8>(pair));
     pin_vgpr(tile);

@@ -72,8 +72,9 @@ class KvPrefetcher {
 
   // An iteration's tasks at once.
   DEVICE void load_block() {
-    constexpr IssueTable kTable = kIssueTable<Config::QK::kMfmaCycles, Loader::kPaged>;
-    UNROLL for (u32 tasks : kTable.qk) run(tasks);
+    constexpr IssueTable kTable = Issue<Config>::kQk;
+    UNROLL for (u32 tasks : kTable.under) run(tasks);
+    run(kTable.after);
   }
 
   // Waits for every block but the latest. A barrier then shows them to the other waves.

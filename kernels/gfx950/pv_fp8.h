@@ -3,6 +3,7 @@
 
 #include "common/manifest.h"
 #include "gfx950/lds_ring.h"
+#include "quant/formats.h"
 #include "quant/scales.h"
 
 namespace wavepair {
@@ -10,11 +11,11 @@ namespace wavepair {
 template <class Layout>
 class PvFp8 {
  public:
+  using ValueFormat = Fp8Format<>;
   static constexpr Format kFormat = Format::kFp8;
   static constexpr Rounding kRounding = Rounding::kNearestEven;
   static constexpr int kRowBytes = Layout::kHeadDimV;
   static constexpr int kStepKeys = 64, kSteps = Layout::kBlockN / kStepKeys;
-  static_assert(Layout::kBlockN == kScaleBlockKeys, "a block has one scale");
 
   // Fragments that are read during the softmax, and that are in flight during the product.
   static constexpr int kReadEarly = 1, kReadAhead = 2;
@@ -45,9 +46,9 @@ class PvFp8 {
     return fragment;
   }
 
-  DEVICE static f32x16 mfma(Fragment v, const Fp8Scales::Reader& scales, const Probabilities& p,
-                            int step, f32x16 o) {
-    return mfma_32x32x64_fp8<kValueScaleByte>(v, scales.of_values, p.steps[step], p.scale, o);
+  DEVICE static f32x16 mfma(Fragment v, const auto& scales, const Probabilities& p, int step,
+                            f32x16 o) {
+    return mfma_scaled_32x32x64<kValueScaleByte>(v, scales.of_values, p.steps[step], p.scale, o);
   }
 
   // ---- Row sums, by one sparse MFMA of 16 cycles for each step ----

@@ -6,16 +6,18 @@
 
 namespace wavepair {
 
-template <int kHeadDim>
+// kEarlyLoads, of four registers each, are as many as the main loop has registers for.
+template <int kHeadDim, int kEarlyLoads>
 class QueryLoader {
   static constexpr int kLoads = kHeadDim / 16;
 
  public:
-  static constexpr int kBatchLoads = kLoads % 3 ? 4 : 3;  // more would fill the memory queue
-  static constexpr int kBatches = kLoads / kBatchLoads;
-
-  // Batches that there are registers for while the main loop runs. The rest wait for its end.
+  // Batches that are loaded while the main loop runs. The rest wait for its end.
   static constexpr int kMostEarly = 2;
+  static constexpr int kBatchLoads = kEarlyLoads / kMostEarly;
+  static constexpr int kBatches = kLoads / kBatchLoads;
+  static_assert(kBatchLoads <= 4, "more would fill the memory queue");
+  static_assert(kLoads % (2 * kBatchLoads) == 0, "FP8 queries take half of the batches");
 
   // 16-bit queries are a RawRow. FP8 ones fill its first half, with runs of 16 bytes to a lane
   // where those have runs of 32.
@@ -35,7 +37,7 @@ class QueryLoader {
   DEVICE void load(int batch) {
     if (is_fp8_ && batch >= kBatches / 2) return;
     UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
-      raw[i / 2][i % 2] = rows_.load16(offsets_[i % 2] + i / 2 * 64);
+      raw[i / 2][i % 2] = rows_.load<u32x4>(offsets_[i % 2] + i / 2 * 64);
     }
   }
 

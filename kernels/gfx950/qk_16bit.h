@@ -4,6 +4,7 @@
 #include "common/manifest.h"
 #include "gfx950/lds_ring.h"
 #include "quant/rows.h"
+#include "softmax/score_map.h"
 
 namespace wavepair {
 
@@ -13,8 +14,8 @@ struct Qk16Bit {
   static constexpr SetOf<Format> kQueryFormats = set_of(kFormat);
   static constexpr int kHeadDim = kDim, kRowBytes = kDim * sizeof(Half);
   static constexpr int kSteps = kHeadDim / 16;
-  static constexpr int kMfmaCycles = 32;
   static constexpr int kReadAhead = 6;  // fragments
+  static constexpr int kEarlyQueryLoads = 8;
 
   DEVICE static Format query_format(Format) { return kFormat; }
 
@@ -27,8 +28,12 @@ struct Qk16Bit {
 
   DEVICE Qk16Bit(const Params&, bool /*paged*/) {}
 
+  DEVICE void prefetch(auto& /*job*/) {}
+  DEVICE static IdentityMap score_map(const Queries&, const auto& /*scales*/) { return {}; }
+
   // A copy, since `raw` takes the next job's queries while these are in use.
-  DEVICE Queries prepare(const RawRow<kHeadDim>& raw, const auto& /*plan*/, auto& /*job*/) const {
+  DEVICE Queries prepare(const RawRow<kHeadDim>& raw, float /*gain, which is 1*/,
+                         const auto& /*plan*/, auto& /*job*/) const {
     Queries q;
     UNROLL for (int i = 0; i < kSteps; ++i) pin_vgpr(q.steps[i] = raw[i / 2][i % 2]);
     return q;

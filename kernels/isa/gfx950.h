@@ -2,6 +2,7 @@
 #pragma once
 
 #include "isa/hints.h"
+#include "isa/math.h"
 
 namespace wavepair {
 
@@ -39,18 +40,37 @@ DEVICE u32x2 permlane_swap(u32 a, u32 b) {
                     : __builtin_amdgcn_permlane16_swap(a, b, false, false);
 }
 
-// ---- Converts. `Half` is __bf16 or _Float16, and all round to nearest even. ----
+// ---- FP8: OCP's e4m3fn, up to 448 ----
 
-template <class Half>
-DEVICE u32 pack_16bit(float low, float high) {
-  return bit_cast<u32>(__builtin_convertvector(f32x2{low, high}, Vector<Half, 2>));
-}
+constexpr bool kFp8IsFnuz = false;
+constexpr u32 kFp8TopExponent = 7;  // [2^7, 2^8) is the last octave that it has whole
 
 // As `pack_fp8`, for a / unit and b / unit, where unit is a power of two.
 template <bool kHighHalf>
 DEVICE u32 pack_scaled_fp8(float a, float b, float unit, u32 word) {
   return bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_fp8_f32(bit_cast<Vector<short, 2>>(word), a,
                                                                 b, unit, kHighHalf));
+}
+
+// ---- FP6 and FP4 ----
+
+// The codes of a[0], b[0], a[1], b[1], ... over `unit`, a power of two. They round to nearest even,
+// and saturate. The builtin lets the result overlap a source, which the instruction does not.
+DEVICE Vector<u32, 6> pack_fp6(f32x16 a, f32x16 b, float unit) {
+  Vector<u32, 6> codes;
+  asm("v_cvt_scalef32_2xpk16_fp6_f32 %0, %1, %2, %3" : "=&v"(codes) : "v"(a), "v"(b), "v"(unit));
+  return codes;
+}
+
+template <int kByte = 3>
+DEVICE u32x4 pack_fp4(f32x16 a, f32x16 b, float unit) {
+  u32x4 codes = undefined<u32x4>();
+  if constexpr (kByte > 0) codes = pack_fp4<kByte - 1>(a, b, unit);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    codes[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes[i], a[4 * i + kByte],
+                                                        b[4 * i + kByte], unit, kByte);
+  }
+  return codes;
 }
 
 // ---- Matrix instructions. Each returns c + a b. ----
@@ -93,14 +113,32 @@ DEVICE f32x4 mfma_16x16x32(u32x4 a, u32x4 b, f32x4 c) {
   return c;
 }
 
-// 64 cycles, for e4m3 in the layout of `mfma_32x32x16`. Each row of a is scaled by 2^(e - 127),
-// with e in byte kByte of its lanes' `a_scale`, and each column of b likewise by byte 0 of
-// `b_scale`.
-template <int kByte>
-DEVICE f32x16 mfma_32x32x64_fp8(u32x8 a, u32 a_scale, u32x8 b, u32 b_scale, f32x16 c) {
+// 32 cycles, in the layout of `mfma_32x32x16`. c and the result are int32, in the type of a tile.
+DEVICE f32x16 mfma_32x32x32_i8(u32x4 a, u32x4 b, f32x16 c) {
+  using Codes = Vector<int, 4>;
+  return bit_cast<f32x16>(__builtin_amdgcn_mfma_i32_32x32x32_i8(
+      bit_cast<Codes>(a), bit_cast<Codes>(b), bit_cast<Vector<int, 16>>(c), 0, 0, 0));
+}
+
+// The same, with every element of c the bits of 1 / (2 pi), which is an inline constant. With the
+// builtin, the compiler fills 16 registers with it. It adds no wait states here either.
+DEVICE f32x16 mfma_32x32x32_i8_from_inv_2pi(u32x4 a, u32x4 b) {
+  f32x16 c;
+  asm volatile("v_mfma_i32_32x32x32_i8 %0, %1, %2, 0.15915494" : "=&v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+enum MfmaFormat { kE4m3 = 0, kE2m3 = 2, kE2m1 = 4 };
+
+// The scaled MFMA, in the layout of `mfma_32x32x16`: 64 cycles if a factor is e4m3, and
+// otherwise 32. A lane's values of a are scaled by 2^(e - 127), with e in byte kByte of its
+// `a_scale`, and those of b likewise by byte 0 of `b_scale`. In e4m3 the two lanes of a row must
+// agree on it.
+template <int kByte, MfmaFormat kA = kE4m3, MfmaFormat kB = kE4m3>
+DEVICE f32x16 mfma_scaled_32x32x64(u32x8 a, u32 a_scale, u32x8 b, u32 b_scale, f32x16 c) {
   using Codes = Vector<int, 8>;
-  c = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<Codes>(a), bit_cast<Codes>(b), c, 0,
-                                                      0, kByte, a_scale, 0, b_scale);
+  c = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<Codes>(a), bit_cast<Codes>(b), c, kA,
+                                                      kB, kByte, a_scale, 0, b_scale);
   // The compiler does not know that this result must not overlap its factors, so they outlive it.
   asm volatile("" : "+v"(c) : "v"(a), "v"(a_scale), "v"(b), "v"(b_scale));
   return c;

@@ -14,7 +14,9 @@ DEVICE float add(float a, float b) { return a + b; }
 
 DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // skips a NaN
 
-// Keeps a NaN. Only gfx950 has the instruction.
+DEVICE float med3(float a, float b, float c) { return __builtin_amdgcn_fmed3f(a, b, c); }
+
+// Keeps a NaN. On gfx942 it takes three instructions.
 DEVICE float maximum(float a, float b) { return __builtin_elementwise_maximum(a, b); }
 
 // x if it is finite, and otherwise NaN, since Inf * 0 is NaN.
@@ -46,13 +48,28 @@ DEVICE u32 even_bytes(u32 first, u32 second) {
   return __builtin_amdgcn_perm(second, first, 0x06040200);
 }
 
+DEVICE u32 odd_bytes(u32 first, u32 second) {
+  return __builtin_amdgcn_perm(second, first, 0x07050301);
+}
+
 // Two values in [0, 1] as 16-bit multiples of 1 / 65535, saturated. Its rounding is not documented.
 DEVICE u32 pack_unorm16(float low, float high) {
   return bit_cast<u32>(__builtin_amdgcn_cvt_pknorm_u16(low, high));
 }
 
+// `Half` is __bf16 or _Float16, rounded to nearest even. For bf16, only gfx950 has the instruction.
+template <class Half>
+DEVICE u32 pack_16bit(float low, float high) {
+  return bit_cast<u32>(__builtin_convertvector(f32x2{low, high}, Vector<Half, 2>));
+}
+
+template <bool kHighHalf>
+DEVICE f32x2 unpack_fp8(u32 word) {
+  return __builtin_amdgcn_cvt_pk_f32_fp8(word, kHighHalf);
+}
+
 // Two FP8 codes into one half of `word`, rounded to nearest even. They are NaN beyond the format's
-// range: 464 for gfx950's e4m3fn.
+// range: 464 for e4m3fn, and 248 for e4m3fnuz.
 template <bool kHighHalf>
 DEVICE u32 pack_fp8(float a, float b, u32 word) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(a, b, word, kHighHalf);

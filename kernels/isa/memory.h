@@ -12,13 +12,20 @@ class BufferResource {
   DEVICE BufferResource(u64 base, u32 bytes)
       : resource_(__builtin_amdgcn_make_buffer_rsrc((void*)base, 0, bytes, kRawDwords)) {}
 
-  DEVICE u32 load4(u32 offset) const {
-    return __builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0);
+  // T is u32, u32x2 or u32x4.
+  template <class T>
+  DEVICE T load(u32 offset) const {
+    if constexpr (sizeof(T) == 4)
+      return __builtin_amdgcn_raw_buffer_load_b32(resource_, offset, 0, 0);
+    if constexpr (sizeof(T) == 8)
+      return __builtin_amdgcn_raw_buffer_load_b64(resource_, offset, 0, 0);
+    if constexpr (sizeof(T) == 16)
+      return __builtin_amdgcn_raw_buffer_load_b128(resource_, offset, 0, 0);
   }
-  DEVICE u32x4 load16(u32 offset) const {
-    return __builtin_amdgcn_raw_buffer_load_b128(resource_, offset, 0, 0);
+  DEVICE void store(u32 offset, u32x2 data) const {
+    __builtin_amdgcn_raw_buffer_store_b64(data, resource_, offset, 0, 0);
   }
-  DEVICE void store16(u32 offset, u32x4 data) const {
+  DEVICE void store(u32 offset, u32x4 data) const {
     __builtin_amdgcn_raw_buffer_store_b128(data, resource_, offset, 0, 0);
   }
 

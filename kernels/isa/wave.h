@@ -50,8 +50,18 @@ DEVICE float readfirstlane(float value) {
 }
 
 // Each lane gets `value` from the lane that it names.
-DEVICE float bpermute(float value, u32 lane) {
-  return bit_cast<float>(__builtin_amdgcn_ds_bpermute(4 * lane, bit_cast<int>(value)));
+template <class T>
+DEVICE T bpermute(T value, u32 lane) {
+  return bit_cast<T>(__builtin_amdgcn_ds_bpermute(4 * lane, bit_cast<int>(value)));
+}
+
+// Reduces over each run of kRun lanes.
+template <int kRun, class Reduce>
+DEVICE float reduce_lanes(float value, Reduce reduce) {
+  UNROLL for (int distance = 1; distance < kRun; distance *= 2) {
+    value = reduce(value, bpermute(value, lane_id() ^ distance));
+  }
+  return value;
 }
 
 // Each quad, a run of four lanes, takes the value of its lane kIndex.

@@ -7,10 +7,9 @@
 namespace wavepair {
 
 constexpr u32 kUnitScale = 127;
-constexpr u32 kNanScale = 255;
 
-// The scale that takes a largest magnitude into [128, 256), within e4m3's 448. It is at least 9, so
-// a caller may take up to 8 more from it.
-DEVICE u32 scale_for(float amax) { return max(bit_cast<u32>(amax) >> 23, 16u) - 7; }
+// For a power of two. 255 is NaN as a scale, and Inf as a float.
+DEVICE u32 to_e8m0(float descale) { return bit_cast<u32>(descale) >> 23 & 0xff; }
+DEVICE float from_e8m0(u32 scale) { return bit_cast<float>(scale << 23); }
 
 }  // namespace wavepair

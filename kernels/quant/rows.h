@@ -1,101 +1,131 @@
-// 32 rows of 16-bit values on their way to FP8. Queries and keys go the same way, so they agree.
+// Rows of 16-bit values on their way to 8 bits. Queries and keys go the same way, so they agree.
 //
-// Lane l holds row l % 32. Of each 32 channels it holds 16 (l / 32) + 0..15.
+// A wave holds kMmaSize rows, as the B operand of an MFMA. A row's channels come in groups of 32,
+// and each of its lanes holds a run of kLaneValues in every group.
 #pragma once
 
-#include "gfx950/layout.h"
-#include "quant/e8m0.h"
+#ifdef __gfx950__
+#include "gfx950/hadamard.h"
+#else
+#include "gfx942/hadamard.h"
+#endif
+#include "quant/formats.h"
 
 namespace wavepair {
 
-template <int kHeadDim>
-using RawRow = u32x4[kHeadDim / kMmaSize][2];  // 16-bit values, as loaded
+constexpr int kGroupChannels = 32;
+constexpr int kLaneValues = kGroupChannels * kMmaSize / kLanes;
+constexpr int kLaneChunks = kLaneValues / 8;  // of 16 bytes
+
+using RawGroup = u32x4[kLaneChunks];  // 16-bit values, as loaded
+using WideGroup = Vector<float, kLaneValues>;
 
 template <int kHeadDim>
-using WideRow = f32x16[kHeadDim / kMmaSize];
-
+using RawRow = RawGroup[kHeadDim / kGroupChannels];
 template <int kHeadDim>
-DEVICE void load_row(const Lane& lane, u64 address, RawRow<kHeadDim>& raw) {
-  const auto* chunks = (const Global<u32x4>*)address + 2 * lane.half;
-  UNROLL for (int i = 0; i < kHeadDim / 16; ++i) raw[i / 2][i % 2] = chunks[i / 2 * 4 + i % 2];
-}
+using WideRow = WideGroup[kHeadDim / kGroupChannels];
 
-template <class Half>
-DEVICE f32x16 widen(const u32x4 (&raw)[2]) {
-  return __builtin_convertvector(bit_cast<Vector<Half, 16>>(concat(raw[0], raw[1])), f32x16);
-}
+// The first of the lane's channels in a group.
+DEVICE u32 first_channel(const Lane& lane) { return lane.id / kMmaSize * kLaneValues; }
 
-// An orthogonal map that spreads an outlier channel over all the others: a 32x32 Hadamard matrix on
-// each of the n groups of 32 channels, then the reflection I - (2 / n) J across groups, where J is
-// all ones. With four groups that is a Hadamard matrix too. Entries are +-1, so nothing is rounded
-// before FP8, and a product q . k gains 2^kGainLog2.
-template <class Half>
-class Rotation {
- public:
-  static constexpr u32 kGainLog2 = 5;
-
-  // Entry (row, k) has the sign of parity(row & k) + k0 k1 + k2 k3, where k0 is bit 0 of k. Without
-  // the last two terms a constant vector would gather in one channel. Word n holds k = 16 half + 2
-  // n and the next.
-  DEVICE explicit Rotation(const Lane& lane) {
-    constexpr u32 kHighSign = 0x80000000, kSigns = 0x80008000;
-    const auto signs_if = [](u32 bit) { return -(bit & 1) & kSigns; };
-    words_[0] = pack_16bit<Half>(1, 1) ^ lane.row << 31 ^ signs_if(lane.row >> 4 & lane.half);
-    UNROLL for (int n = 1; n < 8; ++n) {
-      words_[n] = words_[n & (n - 1)] ^ signs_if(lane.row >> (1 + __builtin_ctz(n)));
-    }
-    UNROLL for (int n = 0; n < 8; ++n) words_[n] ^= (n & 1 ? kHighSign : 0) ^ (n >= 6 ? kSigns : 0);
-  }
-
-  template <int kGroups>
-  DEVICE void apply(const u32x4 (&raw)[kGroups][2], f32x16 (&wide)[kGroups]) const {
-    f32x16 total = {};
-    UNROLL for (int i = 0; i < kGroups; ++i) total = add_product(raw[i], total);
-    total *= -2.0f / kGroups;
-    UNROLL for (int i = 0; i < kGroups; ++i) wide[i] = add_product(raw[i], total);
-  }
-
- private:
-  DEVICE f32x16 add_product(const u32x4 (&raw)[2], f32x16 sum) const {
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const u32x4 matrix = i ? words_.hi : words_.lo;
-      sum = hold_inputs(mfma_32x32x16<Half>(matrix, raw[i], sum), matrix, raw[i]);
-    }
-    return sum;
-  }
-
-  u32x8 words_;
-};
-
-template <class Half, int kHeadDim>
-DEVICE void widen_row(const Lane& lane, bool rotates, const RawRow<kHeadDim>& raw,
-                      WideRow<kHeadDim>& wide) {
-  if (rotates) return Rotation<Half>(lane).apply(raw, wide);
-  UNROLL for (int i = 0; i < kHeadDim / kMmaSize; ++i) wide[i] = widen<Half>(raw[i]);
-}
-
-// The row's largest magnitude. It skips NaN.
 template <int kGroups>
-DEVICE float row_amax(const f32x16 (&wide)[kGroups]) {
-  float amax = 0;
-  UNROLL for (const f32x16& group : wide) {
-    UNROLL for (int i = 0; i < 16; ++i) amax = fmax(amax, fabs(group[i]));
+DEVICE void load_row(const Lane& lane, u64 address, RawGroup (&raw)[kGroups]) {
+  const auto* chunks = (const Global<u32x4>*)address + first_channel(lane) / 8;
+  UNROLL for (int group = 0; group < kGroups; ++group) {
+    UNROLL for (int i = 0; i < kLaneChunks; ++i) raw[group][i] = chunks[4 * group + i];
   }
-  return reduce_halves(amax, fmax);
 }
 
-// `scale` is E8M0.
-DEVICE u32x4 to_fp8(const f32x16& x, u32 scale) {
-  const float unit = bit_cast<float>(scale << 23);
-  u32x4 codes;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const float first = x[4 * i];  // its register is free to take the codes
-    codes[i] = pack_scaled_fp8<false>(first, x[4 * i + 1], unit, bit_cast<u32>(first));
-  }
-  UNROLL for (int i = 0; i < 4; ++i) {
-    codes[i] = pack_scaled_fp8<true>(x[4 * i + 2], x[4 * i + 3], unit, codes[i]);
-  }
-  return codes;
+// Multiplies each channel by its factor, and then applies an orthogonal map that spreads an outlier
+// channel over all the others: a 32x32 Hadamard matrix on each of the n groups, then the reflection
+// I - (2 / n) J across groups, where J is all ones. With four groups that is a Hadamard matrix too.
+//
+// The factors are powers of two and the entries +-1, so nothing is rounded before the 8-bit format,
+// and a product q . k gains 1 / kRotationDescale, which Q's factors take back.
+constexpr float kRotationDescale = 1.0f / kGroupChannels;
+
+// `mean`, if given, is subtracted first, in fp32.
+template <class Half, int kGroups>
+DEVICE void rotate(const Lane& lane, const RawGroup (&factors)[kGroups],
+                   const RawGroup (&raw)[kGroups], WideGroup (&wide)[kGroups],
+                   const RawGroup* mean = nullptr) {
+  const Hadamard<Half> hadamard(lane);
+  const auto add_group = [&](int i, WideGroup sum) {
+    sum = hadamard.add_product(factors[i], raw[i], sum);
+    if (!mean) return sum;
+    RawGroup negated;
+    UNROLL for (int n = 0; n < kLaneChunks; ++n) negated[n] = mean[i][n] ^ 0x80008000;
+    return hadamard.add_product(factors[i], negated, sum);
+  };
+  WideGroup total = {};
+  UNROLL for (int i = 0; i < kGroups; ++i) total = add_group(i, total);
+  total *= -2.0f / kGroups;
+  UNROLL for (int i = 0; i < kGroups; ++i) wide[i] = add_group(i, total);
 }
+
+template <class Half, int kGroups>
+DEVICE void widen(const RawGroup (&raw)[kGroups], WideGroup (&wide)[kGroups]) {
+  UNROLL for (int group = 0; group < kGroups; ++group) {
+    UNROLL for (int i = 0; i < kLaneValues; ++i) {
+      wide[group][i] = bit_cast<Vector<Half, 8>>(raw[group][i / 8])[i % 8];
+    }
+  }
+}
+
+// The dot product of the lane's row with one that all lanes share.
+template <class Half, int kGroups>
+DEVICE float dot(const RawGroup (&shared)[kGroups], const RawGroup (&raw)[kGroups]) {
+  MmaResult product = {};
+  UNROLL for (int i = 0; i < kGroups; ++i) product = add_product<Half>(shared[i], raw[i], product);
+  return product[0];
+}
+
+// The row's largest magnitude.
+template <class Format, int kGroups>
+DEVICE float row_amax(const WideGroup (&wide)[kGroups]) {
+  float amax = 0;
+  UNROLL for (const WideGroup& group : wide) {
+    UNROLL for (int i = 0; i < kLaneValues; ++i) amax = Format::max_of(amax, fabs(group[i]));
+  }
+  return reduce_row(amax, Format::max_of);
+}
+
+// A microscaled block is the lane's share of two groups, and takes the place of their codes.
+template <class Format, int kGroups>
+DEVICE void encode_row(const WideGroup (&wide)[kGroups], float descale,
+                       CodesOf<WideGroup> (&codes)[kGroups]) {
+  if constexpr (is_microscaled(Format::kFormat)) {
+    UNROLL for (int i = 0; i < kGroups; i += 2) {
+      const u32x8 block = Format::encode(wide[i], wide[i + 1]);
+      codes[i] = block.lo, codes[i + 1] = block.hi;
+    }
+  } else {
+    UNROLL for (int i = 0; i < kGroups; ++i) codes[i] = Format::encode(wide[i], descale);
+  }
+}
+
+// A quantized query: gain * q = codes * descale, in the space of the quantized keys.
+template <class Format, int kHeadDim>
+struct QuantizedRow {
+  static constexpr int kGroups = kHeadDim / kGroupChannels;
+
+  template <class Half, bool kRotates>
+  DEVICE static QuantizedRow of(const RawRow<kHeadDim>& raw, const RawRow<kHeadDim>& factors,
+                                float gain = 1) {
+    WideRow<kHeadDim> wide;
+    kRotates ? rotate<Half>(Lane(), factors, raw, wide) : widen<Half>(raw, wide);
+    UNROLL for (WideGroup& group : wide) group *= gain;
+    QuantizedRow row;
+    if constexpr (!is_microscaled(Format::kFormat))
+      row.descale = Format::descale_for(row_amax<Format>(wide));
+    encode_row<Format>(wide, row.descale, row.codes);
+    // Pinned, or the four instances of this function would share their code, through copies.
+    UNROLL for (auto& group : row.codes) pin_vgpr(group);
+    return row;
+  }
+
+  CodesOf<WideGroup> codes[kGroups];
+  float descale = 1;
+};
 
 }  // namespace wavepair

@@ -29,15 +29,19 @@ class LazySoftmax {
     bool wants_lse;
   };
 
-  DEVICE LazySoftmax(const Setup& setup, float scale_log2)
+  DEVICE LazySoftmax(const Setup& setup, float scale_log2, int /*keys*/)
       : scale_(scale_log2), wants_lse_(setup.wants_lse) {
     UNROLL for (int row = 0; row < kRows; ++row) row_max_[row] = kLowestFloat;
   }
 
+  // What Q is multiplied by, and what the accumulators of Q K' start from.
+  DEVICE static float query_gain() { return 1; }
+  DEVICE static typename Layout::MmaTile origin() { return 0; }
+
   typename PV::RowSum row_sums[kRows] = {};
 
   // The first step for a block. It rescales O if it must.
-  DEVICE void update_row_max(Scores& s, Outputs& o) {
+  DEVICE void update_row_max(Scores& s, Outputs& o, const auto&... /*descales*/) {
     float block_max[kRows];
     bool must_rescale = false;
     UNROLL for (int row = 0; row < kRows; ++row) {
@@ -81,6 +85,8 @@ class LazySoftmax {
       stats[row] = {row_max_[row], sums[row], exact_sum_[row]};
     }
   }
+
+  DEVICE static float output_descale() { return 1; }
 
  private:
   static constexpr float kRescaleThreshold = 8;  // log2: no probability exceeds 256

@@ -36,7 +36,7 @@ def ids(change):
         ({"q": Q[:, :, :3]}, "q has 3 heads, which is not a multiple of k's 2"),
         ({"layout": "bhsd"}, "layout='bhsd'"),
         ({"layout": "BSHD"}, "layout must be one of"),
-        ({"precision": "int8"}, "precision must be one of"),
+        ({"precision": "int4"}, "precision must be one of"),
         ({"rounding": "up"}, "rounding must be one of"),
         ({"dropout_p": 1.0}, "dropout_p must be"),
         ({"dropout_p": None}, "dropout_p must be"),

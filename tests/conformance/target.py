@@ -13,6 +13,10 @@ from tests.support.ragged import starts
 from tests.support.reference import normal_inputs, relative_error
 from wavepair.core import devices
 
+# A softmax scale under which logits count in octaves. The MX kernels multiply Q by scale * log2(e)
+# before they round it, so only a scale like this one keeps a query exact in every format.
+OCTAVES = math.log(2)
+
 
 class Result(NamedTuple):
     out: torch.Tensor
@@ -32,7 +36,12 @@ TOLERANCES = {
 }
 # Each tensor that is rounded to e4m3 adds about 2.7% in quadrature.
 FP8_P_TOLERANCE = Tolerance(0.035, 0.1, 0.08)
-FP8_TOLERANCE = Tolerance(0.065, 0.15, 0.08)
+QUANTIZED = {
+    "int8": Tolerance(0.05, 0.15, 0.08),
+    "fp8": Tolerance(0.065, 0.15, 0.08),
+    "mxfp6": Tolerance(0.07, 0.15, 0.08),
+    "mxfp4": Tolerance(0.15, 0.4, 0.08),
+}
 
 
 @dataclass
@@ -44,10 +53,13 @@ class Target:
     served_by: Any
 
     @property
+    def arch(self):
+        return devices.chip_of(torch.empty(0, device=self.device).device).arch
+
+    @property
     def dtypes(self):
         """Of Q, K and V."""
-        arch = devices.chip_of(torch.empty(0, device=self.device).device).arch
-        fp8 = torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
+        fp8 = torch.float8_e4m3fnuz if self.arch == "gfx942" else torch.float8_e4m3fn
         q, kv = self.variant.dtype, self.variant.kv_dtype or self.variant.dtype
         return [fp8 if dtype == FP8 else dtype for dtype in (q, kv, kv)]
 
@@ -59,7 +71,18 @@ class Target:
     def tolerance(self):
         if not self.variant.has(EIGHT_BIT):
             return TOLERANCES[self.out_dtype]
-        return FP8_P_TOLERANCE if self.variant.has(FP8_Q) else FP8_TOLERANCE
+        return FP8_P_TOLERANCE if self.variant.has(FP8_Q) else QUANTIZED[self.variant.precision]
+
+    @property
+    def logit_rounding(self):
+        """Relative, for logits that e4m3 holds. The descale of INT8 is no power of two."""
+        return {"int8": 2**-7, "mxfp6": 2**-15, "mxfp4": 2**-15}.get(self.variant.precision, 2**-22)
+
+    @property
+    def drops_light_keys(self):
+        """Whether keys that together weigh under 0.5% of their row may be lost."""
+        unscaled_p = self.arch == "gfx942" and self.variant.has(EIGHT_BIT)
+        return unscaled_p or self.variant.precision.startswith("mx")
 
     def inputs(self, len_q, len_k, batch=1, heads=1, kv_heads=None):
         """Normal [B, S, H, D] values that the variant's formats hold exactly."""

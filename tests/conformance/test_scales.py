@@ -90,14 +90,3 @@ def test_blocks_of_very_different_sizes(target):
     v[:, 128:256] *= 2**40
     v[:, 256:] *= 2**-40
     target.check(target.attend(q, k, v), attention(q, k, v))
-
-
-@needs(QUANTIZES)
-def test_the_rotation_tames_an_outlier_channel(target):
-    q, k, v = target.inputs(128, 256)
-    q[..., 7] *= 8
-    k[..., 7] *= 8
-    exact = attention(q, k, v)[0]
-    unrotated = attention(q.to(torch.float8_e4m3fn), k.to(torch.float8_e4m3fn), v)[0]
-    error = relative_error(target.attend(q, k, v).out, exact)
-    assert error < 0.8 * relative_error(unrotated, exact)

@@ -1,10 +1,8 @@
 """Every tile is computed once, however few or many CUs share the work."""
 
-import math
-
 import pytest
 
-from tests.conformance.target import same_bits
+from tests.conformance.target import OCTAVES, same_bits
 from tests.conformance.variants import EIGHT_BIT, KV_SPLITS, LSE, PAGED
 from tests.support.ragged import packed_attention, paged
 from tests.support.reference import attention
@@ -87,15 +85,16 @@ def test_kv_splits_of_ragged_sequences(target, split, page_size):
 
 
 @needs(KV_SPLITS)
-def test_kv_splits_combine_whatever_their_logits(target, split):
+def test_kv_splits_combine_whatever_their_logits(target, split, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")  # so that FP8 holds these keys exactly
     split(32)
     large = 128 if target.dtypes[1].itemsize == 1 else 2**15
-    logits = [[-large] * 1000 + [0] * 1048, [0] * 1500 + [large] * 548, [14] + [0] * 2047]
+    logits = [[-large] * 1000 + [0] * 1048, [0] * 1500 + [large] * 548, [20] + [0] * 2047]
     inputs = target.with_logits(logits, [0] + [1] * 1199 + [3] * 848)
-    out, lse = target.attend(*inputs, softmax_scale=1.0, return_lse=True)
-    exact, exact_lse = attention(*inputs, scale=1.0)
+    out, lse = target.attend(*inputs, softmax_scale=OCTAVES, return_lse=True)
+    exact, exact_lse = attention(*inputs, scale=OCTAVES)
     assert out.flatten().tolist() == target.approx(exact.flatten().tolist())
-    assert (lse - exact_lse).abs().max() < max(target.tolerance.lse, math.ldexp(large, -22))
+    assert (lse - exact_lse).abs().max() < max(target.tolerance.lse, large * target.logit_rounding)
 
 
 def test_repeated_runs_are_bit_identical(target, compute_units):

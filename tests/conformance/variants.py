@@ -50,8 +50,8 @@ class Variant:
     def has(self, feature):
         derived = {
             KV_SPLITS: self.path == "hip",
-            EIGHT_BIT: self.path != "torch" and (self.precision == "fp8" or self.dtype == FP8),
-            QUANTIZES: self.precision == "fp8" and FP8 not in (self.dtype, self.kv_dtype),
+            EIGHT_BIT: self.path != "torch" and (self.precision != "native" or self.dtype == FP8),
+            QUANTIZES: self.precision != "native" and FP8 not in (self.dtype, self.kv_dtype),
             FP8_Q: self.dtype == FP8,
             FP8_KV: FP8 in (self.dtype, self.kv_dtype),
         }
@@ -69,9 +69,19 @@ EXACT_P, MEAN_KEY = {"FP8_P": "exact"}, {"FP8_MEAN_KEY": "remove"}
 
 VARIANTS = [
     Variant("hip", ("gfx942",), HIP, BF16),
+    Variant("hip", ("gfx942",), HIP, BF16, precision="int8"),
+    Variant("hip", ("gfx942",), HIP, FP8),
+    Variant("hip", ("gfx942",), HIP, FP16, precision="fp8", brief=True),
+    Variant("hip", ("gfx942",), HIP, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
     Variant("hip", ("gfx950",), HIP, BF16),
     Variant("hip", ("gfx950",), HIP, FP16, brief=True),
     Variant("hip", ("gfx950",), HIP, BF16, precision="fp8"),
+    Variant("hip", ("gfx950",), HIP, BF16, precision="int8"),
+    Variant("hip", ("gfx950",), HIP, BF16, precision="mxfp6"),
+    Variant("hip", ("gfx950",), HIP, FP16, precision="mxfp4", brief=True),
+    Variant("hip", ("gfx950",), HIP, BF16, None, "mxfp4", settings=EXACT_P, brief=True),
+    Variant("hip", AMD, HIP, BF16, FP8, brief=True),
+    Variant("hip", AMD, HIP, FP16, FP8, "int8", brief=True),
     Variant("hip", ("gfx950",), HIP, FP8),
     Variant("hip", ("gfx950",), HIP, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
     Variant("hip", ("gfx950",), HIP, FP16, None, "fp8", (192, 128), MEAN_KEY, brief=True),

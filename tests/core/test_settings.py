@@ -27,7 +27,7 @@ def test_the_variables_modify_only_what_a_call_quantizes(monkeypatch):
     def switches(precision):
         return precision.lean_p, precision.rotate, precision.smooth_k
 
-    assert switches(preset("fp8")) == (True, True, False)
+    assert switches(preset("fp8")) == (True, True, None)
     assert switches(preset("native", fp8_inputs=True)) == (True, False, False)
     for name, value in (("P", "exact"), ("ROTATE", "off"), ("MEAN_KEY", "remove")):
         monkeypatch.setenv(f"WAVEPAIR_FP8_{name}", value)

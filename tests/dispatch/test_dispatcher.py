@@ -81,8 +81,8 @@ def test_an_amd_chip_is_read_from_the_device(monkeypatch):
 def test_without_an_fp8_path_the_call_runs_in_16_bits_and_says_so_once(
     simulated, served_by, caplog
 ):
-    inputs = normal_inputs(4, 4)
-    with served_by(hip=3):
+    inputs = normal_inputs(4, 4, dim=64)
+    with served_by(torch=3):
         results = [wavepair.flash_attn_func(*inputs, precision=p) for p in ("fp8", "fp8", "native")]
     assert torch.equal(results[0], results[2])
     assert sum("no FP8 path on gfx942" in line for line in caplog.messages) == 1

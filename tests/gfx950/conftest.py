@@ -14,6 +14,7 @@ from wavepair.paths.hip import simulated
 def compute_units(fresh_process, monkeypatch):
     """Call it to change the number of CUs. With one, the default, a workgroup takes every job."""
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")  # or calls this small would run in 16 bits
 
     def choose(count):
         chip = devices.Chip("gfx950", count, simulated=True)

@@ -31,6 +31,7 @@ def test_each_query_and_each_block_has_its_own_scale(attend):
 
 @pytest.mark.parametrize("dim", [128, 192])
 def test_the_rotation_spreads_outlier_channels(attend, monkeypatch, dim):
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
     q, k, v = normal_inputs(128, 256, dim=dim)
     q[..., 7], k[..., 7], v = q[..., 7] + 20, k[..., 7] + 20, v[..., :128]
     exact, _ = attention(q, k, v)
@@ -48,8 +49,8 @@ def test_a_large_mean_key_is_removed_and_the_lse_corrected(
     q, k, v = normal_inputs(40, 300 if units == 1 else 1500, dim=dim, dtype=dtype)
     k, v = k + 10 * k[:, :1], v[..., :128]
     exact, exact_lse = attention(q, k, v)
-    assert relative_error(attend(q, k, v), exact) > 3 * TOTAL_ERROR
-    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "remove")
     out, lse = attend(q, k, v, return_lse=True)
     assert relative_error(out, exact) < TOTAL_ERROR
     assert (lse - exact_lse).abs().max() < 0.02
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    assert relative_error(attend(q, k, v), exact) > 2 * TOTAL_ERROR

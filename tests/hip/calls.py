@@ -18,10 +18,9 @@ def each(kernels):
 
 
 def distinct(*fields):
-    """One attention kernel of each chip for each combination of these fields."""
-    keyed = {
-        (x.code_object.arch, *(getattr(x, name) for name in fields)): x for x in ATTENTION[::-1]
-    }
+    """For each chip and combination of these fields, one attention kernel that needs no pass."""
+    direct = [x for x in ATTENTION[::-1] if x.qk in x.dtypes]
+    keyed = {(x.code_object.arch, *(getattr(x, name) for name in fields)): x for x in direct}
     return list(keyed.values())
 
 
@@ -33,12 +32,15 @@ def call(chip, batch, heads, seqlen_q, seqlen_k=None, precision="native", **fiel
     return Request(x, x, x).describe()._replace(**fields).with_precision(precision)
 
 
+def dtype_of(kernel, format):
+    return {name: x for x, name in manifest.formats_of(kernel.code_object.arch).items()}[format]
+
+
 def asking_for(kernel, format):
     """The fields for `call` that ask for an attention kernel, with q in one of its formats."""
-    dtypes = {name: dtype for dtype, name in manifest.FORMATS.items()}
     return {
-        "dtype": dtypes[format],
-        "kv_dtype": dtypes[kernel.qk if kernel.paged else format],
+        "dtype": dtype_of(kernel, format),
+        "kv_dtype": dtype_of(kernel, kernel.qk if kernel.paged else format),
         "precision": "native" if kernel.qk == format else kernel.qk,
         "rounding": {long: short for short, long in manifest.ROUNDINGS.items()}[kernel.rounding],
         "head_dim": kernel.head_dim,

@@ -47,10 +47,10 @@ def test_no_packed_instruction_stalls_the_matrix_pipe(kernel):
 @each(manifest.kernels("gfx942", "attention"))
 def test_gfx942_uses_the_small_matrix_instruction(kernel):
     opcodes = {x.opcode for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX}
-    assert opcodes == {"v_mfma_f32_16x16x16_bf16"}
+    assert opcodes and all("_16x16x" in opcode for opcode in opcodes)
 
 
-@each(manifest.kernels("gfx950", "attention") + manifest.kernels("gfx950", "quantize"))
+@each([x for x in manifest.kernels("gfx950") if x.role == "attention" or x.pv == "fp8"])
 def test_no_wide_matrix_result_overlaps_an_operand(kernel):
     """The compiler allows that for the scaled instruction, on paths that no test may take."""
     products = [x for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX]

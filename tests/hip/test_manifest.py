@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.hip.calls import ATTENTION, MI300X, MI355X, asking_for, call, each
+from tests.hip.calls import ATTENTION, MI300X, MI355X, asking_for, call, dtype_of, each
 from wavepair import paths
 from wavepair.core import config
 from wavepair.core.devices import Chip
@@ -20,7 +20,10 @@ def selections(kernel):
     for format in kernel.dtypes:
         asked = call(Chip(kernel.code_object.arch, 8), 1, 1, 9, **asking_for(kernel, format))
         precision = asked.precision._replace(p=kernel.p_form, smooth_k=True)
-        yield manifest.select(asked._replace(precision=precision))
+        asked = asked._replace(precision=precision)
+        yield manifest.select(asked)
+        if kernel.qk != "fp8" and not kernel.paged:  # a pass converts an FP8 cache
+            yield manifest.select(asked._replace(kv_dtype=dtype_of(kernel, "fp8")))
 
 
 @each(ATTENTION)
@@ -44,10 +47,11 @@ def test_every_rounding_means_nearest_even_on_gfx950(rounding):
     ("chip", "fields", "reason"),
     [
         (MI300X, {"dtype": torch.float32, "kv_dtype": torch.float32}, "kernel for float32"),
-        (MI300X, {"precision": "fp8"}, "no support for precision='fp8'"),
-        (MI300X, {"kv_dtype": FP8}, "no support for FP8 inputs"),
+        (MI300X, {"precision": "mxfp6"}, "no support for precision='mxfp6'"),
+        (MI300X, {"kv_dtype": FP8}, "no gfx942 kernel for float8_e4m3fn"),
+        (MI300X, {"dtype": torch.float16, "kv_dtype": torch.float16}, "kernel for float16"),
         (MI300X, {"head_dim": 64, "head_dim_v": 64}, "kernel for head dims 64/64"),
-        (MI355X, {"kv_dtype": FP8}, "only with precision='fp8'"),
+        (MI355X, {"kv_dtype": FP8, "seqlen_k": 9000}, "too few queries"),
         (MI355X, {"kv_dtype": torch.float8_e4m3fnuz, "precision": "fp8"}, "for float8_e4m3fnuz"),
         (MI355X, {"precision": "fp8", "window": (3, -1)}, "window_size"),
         (MI355X, {"precision": "fp8", "softcap": 5.0}, "softcap"),
@@ -69,7 +73,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_new_variant_is_planned_with_no_recorded_costs(folder):
-    shipped = next(kernel for kernel in ATTENTION if kernel.code_object.arch == "gfx942")
+    shipped = next(x for x in ATTENTION if (x.code_object.arch, x.qk) == ("gfx942", "bf16"))
     listed = json.loads(shipped.code_object.path.with_suffix(".json").read_text())
     (entry,) = (entry for entry in listed["kernels"] if entry["name"] == shipped.name)
     listed["kernels"] = [entry | {"name": "new", "head_dim": 96, "block_keys": 32, "max_jobs": 4}]

@@ -43,20 +43,25 @@ def test_fp8_is_never_chosen_unasked(compute_units, monkeypatch):
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
     q, k, v = normal_inputs(9, 9)
     cache = {"k": k.to(FP8), "v": v.to(FP8), "k_descale": torch.ones(1), "v_descale": torch.ones(1)}
-    assert "precision='fp8'" in wavepair.explain(q, **cache).declined["hip"]
-    assert wavepair.explain(q, **cache, precision="fp8").path == "hip"
-    assert wavepair.explain(q.to(FP8), **cache, q_descale=torch.ones(1)).path == "hip"
+
+    def multiplies_in(q, **options):
+        return plan_for(q, **cache, **options)[0].kernels.attention.qk
+
+    assert multiplies_in(q) == "bf16"
+    assert multiplies_in(q, precision="fp8") == "fp8"
+    assert multiplies_in(q.to(FP8), q_descale=torch.ones(1)) == "fp8"
 
 
-def test_only_16_bit_keys_need_a_pass(compute_units, monkeypatch):
+def test_fp8_keys_need_no_pass(compute_units, monkeypatch):
     def roles(*inputs, **options):
         return [launch.role for launch in planned(*inputs, precision="fp8", **options)[0]]
 
     compute_units(64, "gfx950")
     assert roles(*(x.to(FP8) for x in normal_inputs(9, 9)), **UNIT_DESCALES) == ["attention"]
+    assert roles(*normal_inputs(9, 9000)) == ["smooth", "quantize", "attention", "combine"]
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
     assert roles(*normal_inputs(9, 9)) == ["quantize", "attention"]
-    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "remove")
-    assert roles(*normal_inputs(9, 9000)) == ["mean_key", "quantize", "attention", "combine"]
 
 
 def test_a_loose_bound_on_paged_keys_makes_few_launches(compute_units):

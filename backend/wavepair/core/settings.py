@@ -71,7 +71,7 @@ def fp8_rotates(default: bool = True) -> bool:
     return choice == "on" if choice else default
 
 
-def fp8_smooths_k(default: bool = False) -> bool:
+def fp8_smooths_k(default: bool | None = None) -> bool | None:
     choice = _choice("WAVEPAIR_FP8_MEAN_KEY", ("keep", "remove"))
     return choice == "remove" if choice else default
 

@@ -14,7 +14,6 @@ from wavepair.core.call import Call, Feature, dtype_name, output_dtype
 from wavepair.core.plan import Refusal
 
 FOLDER = Path(__file__).parents[2] / "code_objects"
-FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8"}
 ROUNDINGS = {"rtne": "nearest_even", "rtna": "nearest_away", "rtz": "toward_zero"}
 
 
@@ -54,7 +53,7 @@ class Kernels(NamedTuple):
     attention: Kernel
     combine: Kernel
     quantize: Kernel | None = None
-    mean_key: Kernel | None = None
+    smooth: Kernel | None = None
 
 
 @cache
@@ -74,12 +73,20 @@ def kernels(arch: str | None = None, role: str | None = None) -> list[Kernel]:
 
 
 @cache
+def formats_of(arch: str) -> dict[torch.dtype, str]:
+    """The manifest's name for each type of tensor that the chip's kernels may take."""
+    fnuz = any(each.fnuz for each in kernels(arch))
+    fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", fp8: "fp8"}
+
+
+@cache
 def features(kernel: Kernel) -> frozenset[Feature]:
     """What an attention kernel can serve, with the help of its passes."""
-    found = {Feature[name.upper()] for name in kernel.features}
-    if kernel.qk == "fp8":
-        found |= {Feature.FP8, Feature.FP8_INPUTS, Feature.PAGED}
-    return frozenset(found | {Feature.PAGED} if kernel.paged else found)
+    names = [*kernel.features, *[kernel.qk] * (kernel.pv == "fp8")]
+    return frozenset(
+        {Feature[name.upper()] for name in names} | {Feature.PAGED, Feature.FP8_INPUTS}
+    )
 
 
 @cache
@@ -91,19 +98,17 @@ def select(call: Call) -> Kernels | Refusal:
     arch, precision, asked = call.chip.arch, call.precision, call.features
     if not asked <= all_features(arch):
         return str(call.lacks(*all_features(arch)))
-    q, kv = FORMATS.get(call.dtype), FORMATS.get(call.kv_dtype)
+    q, kv = formats_of(arch).get(call.dtype), formats_of(arch).get(call.kv_dtype)
     formats = precision.qk or q, precision.pv or q
     quantizes = formats != (kv, kv)
     if kv is None:
         return f"no {arch} kernel for {dtype_name(call.kv_dtype)}"
-    if quantizes and not precision.reduced:
-        return f"the {arch} kernels take an FP8 cache only with precision='fp8'"
-
-    paged = call.page_size > 0 and not quantizes  # the quantizing pass gathers the pages
+    paged = call.page_size > 0 and not quantizes  # the pass gathers the pages
     dims = call.head_dim, call.head_dim_v
     needs: dict[str, Callable[[Kernel], bool]] = {
-        dtype_name(call.dtype): lambda each: q in each.dtypes,
-        f"precision={precision.name!r}": lambda each: (each.qk, each.pv) == formats,
+        f"{dtype_name(call.dtype)} with precision={precision.name!r}": lambda each: (
+            q in each.dtypes and (each.qk, each.pv) == formats
+        ),
         "head dims {}/{}".format(*dims): lambda each: (each.head_dim, each.head_dim_v) == dims,
         "a block_table" if paged else "contiguous keys": lambda each: each.paged == paged,
         "these features together": lambda each: asked <= features(each),
@@ -116,7 +121,8 @@ def select(call: Call) -> Kernels | Refusal:
     # A chip need not have every rounding or form of P. The most accurate then stands in.
     fitting = _prefer(fitting, "rounding", ROUNDINGS[call.rounding], "nearest_even")
     attention, *_ = _prefer(fitting, "p_form", "lean" if precision.lean_p else "exact", "exact")
-    return _with_passes(attention, call.dtype, quantizes, precision.smooth_k)
+    smooths = precision.rotate or precision.removes_mean_key
+    return _with_passes(attention, call.dtype, quantizes, smooths)
 
 
 def _prefer(among: list[Kernel], field: str, *values: str) -> list[Kernel]:
@@ -126,7 +132,7 @@ def _prefer(among: list[Kernel], field: str, *values: str) -> list[Kernel]:
 
 @cache
 def _with_passes(attention: Kernel, dtype: torch.dtype, quantizes: bool, smooths: bool) -> Kernels:
-    half = FORMATS[output_dtype(dtype)]
+    half = formats_of(attention.code_object.arch)[output_dtype(dtype)]
 
     def find(role: str, *shared: str) -> Kernel:
         for each in kernels(attention.code_object.arch, role):
@@ -138,4 +144,4 @@ def _with_passes(attention: Kernel, dtype: torch.dtype, quantizes: bool, smooths
     if not quantizes:
         return Kernels(attention, combine)
     quantize = find("quantize", "qk", "pv", "head_dim", "head_dim_v", "block_keys")
-    return Kernels(attention, combine, quantize, find("mean_key") if smooths else None)
+    return Kernels(attention, combine, quantize, find("smooth") if smooths else None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wavepair.core import memory, settings
-from wavepair.core.call import Call, Operands, Result, empty_lse, empty_output
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_lse, empty_output
 from wavepair.core.plan import Refusal
 from wavepair.paths.hip import cost, params, program, runtime, schedule, simulated, tiles
 from wavepair.paths.hip.manifest import Kernel, Kernels
@@ -16,6 +16,7 @@ from wavepair.paths.hip.runtime import Launch
 
 _MAX_GRID_THREADS = (1 << 32) - 1
 _MAX_GATHERS = 4
+_LONG_PREFIX = 4096  # keys
 _MAX_PROGRAMS = 64  # layouts that one plan remembers
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -35,13 +36,24 @@ def check(kernels: Kernels, call: Call) -> Refusal | None:
         return "a page must hold under 2^24 tokens and 4 GiB"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
-    if kernel.qk == "fp8" and not 2**-40 <= call.scale <= 2**40:  # it is multiplied by descales
-        return "softmax_scale is too far from 1 for FP8"
-    if _gathers(kernels, call) > _MAX_GATHERS and not settings.forced_path():
+    has_descales = kernel.pv == "fp8" or call.kv_dtype in FP8_DTYPES
+    if has_descales and not 2**-40 <= call.scale <= 2**40:
+        return "softmax_scale is too far from 1 for 8 bits"
+    return None if settings.forced_path() else _why_pass_is_too_slow(kernels, call)
+
+
+def _why_pass_is_too_slow(kernels: Kernels, call: Call) -> Refusal | None:
+    if _gathers(kernels, call) > _MAX_GATHERS:
         return (
-            "quantizing this paged cache would take many launches, since each sequence is given "
+            "converting this paged cache would take many launches, since each sequence is given "
             "room for max_seqlen_k keys"
         )
+    # A reduced precision is weighed against 16 bits, but a widened cache has no modelled rival.
+    # Widening a key takes about half as long as one tile takes to attend to it.
+    widens = kernels.quantize and not call.precision.reduced
+    few_queries = call.all_queries * call.group < 2 * kernels.attention.tile_rows * call.batch
+    if widens and few_queries and call.seqlen_k > _LONG_PREFIX:
+        return "too few queries to pay for widening a long FP8 cache"
     return None
 
 
@@ -54,7 +66,7 @@ class HipPlan:
 
     @property
     def cycles(self) -> float:
-        call, (attention, _, quantize, mean_key) = self.call, self.kernels
+        call, (attention, _, quantize, smooth) = self.call, self.kernels
         if self._is_empty():
             return 0
         cycles, units = self._grid_of(call).cycles, call.chip.compute_units
@@ -63,8 +75,8 @@ class HipPlan:
             cycles += cost.of_pass(quantize).total(keys * call.kv_heads, units)
             launches = cost.of_pass(quantize).launch + cost.of_attention(attention).launch
             cycles += (_gathers(self.kernels, call) - 1) * launches
-        if mean_key:
-            cycles += cost.of_pass(mean_key).total(call.batch * call.kv_heads, units)
+        if smooth:
+            cycles += cost.of_pass(smooth).total(call.batch * call.kv_heads, units)
         return cycles
 
     @property
@@ -75,8 +87,9 @@ class HipPlan:
             return 0
         rows, partials = call.batch * call.seqlen_k, self._grid_of(call).split.partials
         if self.kernels.quantize and call.page_size:  # the block table's width shapes the gathers
-            row_bytes = call.kv_heads * (call.head_dim + call.head_dim_v)
-            rows = min(rows, max(call.seqlen_k, program.MAX_GATHERED_BYTES // row_bytes))
+            rows = min(
+                rows, max(call.seqlen_k, program.keys_per_gather(self.kernels.quantize, call))
+            )
             partials = schedule.MAX_PARTIALS_PER_CU * call.chip.compute_units
         quantized = sum(program.quantized_bytes(self.kernels, call, rows).values())
         return quantized + partials * kernel.tile_rows * kernel.partial_row_bytes
@@ -135,7 +148,7 @@ def _layout(tensors: list[Any], block_table: Tensor | None) -> Hashable:
 def _gathers(kernels: Kernels, call: Call) -> int:
     if not (kernels.quantize and call.page_size):
         return 1
-    return tiles.ceil_div(call.batch, program.sequences_per_gather(call))
+    return tiles.ceil_div(call.batch, program.sequences_per_gather(kernels.quantize, call))
 
 
 def _addressable(kernel: Kernel, call: Call, operands: Operands) -> Operands:

@@ -1,4 +1,4 @@
-"""A call's launches, for one layout of its tensors: [mean key, quantize,] attention[, combine]."""
+"""A call's launches, for one layout of its tensors: [smooth, quantize,] attention[, combine]."""
 
 import math
 from collections.abc import Callable
@@ -16,13 +16,24 @@ from wavepair.paths.hip.tiles import ceil_div
 MAX_GATHERED_BYTES = 1 << 29
 
 DESCALES = ("q_descale", "k_descale", "v_descale")
-_WORKSPACE = ("partials", "k8", "v8", "scales", "means")
+_CONVERTED = ("k_converted", "v_converted")
+_WORKSPACE = ("partials", *_CONVERTED, "scales", "smoothing")
+_SMOOTHING_ROWS = 3  # the mean key, and the factors of K and of Q
 _PLACES = {name: n for n, name in enumerate((*Operands._fields, "lse", *_WORKSPACE))}
 
 
-def sequences_per_gather(call: Call) -> int:
-    sequence_bytes = call.seqlen_k * call.kv_heads * (call.head_dim + call.head_dim_v)
-    return max(1, MAX_GATHERED_BYTES // max(1, sequence_bytes))
+def converted_row_bytes(quantize: Kernel) -> tuple[int, int]:
+    """Of K and of V. The microscaled formats are padded to a byte for each value."""
+    size = 1 if quantize.pv == "fp8" else 2
+    return size * quantize.head_dim, size * quantize.head_dim_v
+
+
+def keys_per_gather(quantize: Kernel, call: Call) -> int:
+    return MAX_GATHERED_BYTES // (call.kv_heads * sum(converted_row_bytes(quantize)))
+
+
+def sequences_per_gather(quantize: Kernel, call: Call) -> int:
+    return max(1, keys_per_gather(quantize, call) // max(1, call.seqlen_k))
 
 
 def quantized_bytes(kernels: Kernels, call: Call, rows: int) -> dict[str, int]:
@@ -30,9 +41,10 @@ def quantized_bytes(kernels: Kernels, call: Call, rows: int) -> dict[str, int]:
     if kernels.quantize is None:
         return {}
     blocks = rows // kernels.quantize.block_keys + call.batch  # each may end in a partial block
-    sizes = {"k8": rows * call.head_dim, "v8": rows * call.head_dim_v, "scales": 4 * blocks}
-    if kernels.mean_key:
-        sizes["means"] = call.batch * call.head_dim * call.kv_dtype.itemsize
+    k, v = converted_row_bytes(kernels.quantize)
+    sizes = {"k_converted": rows * k, "v_converted": rows * v, "scales": 4 * blocks}
+    if kernels.smooth:
+        sizes["smoothing"] = call.batch * _SMOOTHING_ROWS * call.head_dim * call.dtype.itemsize
     return {name: size * call.kv_heads for name, size in sizes.items()}
 
 
@@ -50,7 +62,7 @@ class Program:
         if kernels.quantize and operands.block_table is not None:
             capacity = operands.block_table.shape[1] * call.page_size
             call = call._replace(seqlen_k=min(call.seqlen_k, capacity))
-            step = sequences_per_gather(call)
+            step = sequences_per_gather(kernels.quantize, call)
         for first in range(0, call.batch, step):
             some = call._replace(batch=min(step, call.batch - first))
             fields = self._operand_fields(some, first)
@@ -66,13 +78,15 @@ class Program:
     def _operand_fields(self, call: Call, first: int) -> dict[str, Any]:
         """For the sequences from `first` on."""
         operands, formats = self._operands, self._kernels.attention.code_object.formats
+        names = manifest.formats_of(call.chip.arch)
         fields: dict[str, Any] = {
             "kv_heads": fast_divmod(call.kv_heads),
             "heads_per_kv_head": fast_divmod(call.group),
             "sequences": call.batch,
             "causal": call.causal,
             "scale_log2": call.scale * math.log2(math.e),
-            "format": formats[manifest.FORMATS[call.dtype]],
+            "format": formats[names[call.dtype]],
+            "kv_format": formats[names[call.kv_dtype]],
         }
         for name in ("q", "k", "v", "out"):
             x = getattr(operands, name)
@@ -116,20 +130,20 @@ class Program:
             return params.tensor(_address(name), strides, rows)
 
         fields = fields | {name: fields[name] | {"rows": rows} for name in ("k", "v")}
-        fields["k8"] = buffer("k8", rows, call.head_dim)
-        fields["v8"] = buffer("v8", rows, call.head_dim_v)
+        for name, size in zip(_CONVERTED, converted_row_bytes(kernel), strict=True):
+            fields[name] = buffer(name, rows, size)
         fields["scales"] = buffer("scales", blocks, 4, packed_stride=4)
         fields["rotates"] = call.precision.rotate
-        if mean_key := self._kernels.mean_key:
-            row_bytes = call.head_dim * call.kv_dtype.itemsize
-            fields["means"] = buffer("means", 1, row_bytes, call.kv_heads * row_bytes)
+        fields["removes_mean"] = call.precision.removes_mean_key
+        if smooth := self._kernels.smooth:
+            row_bytes = call.head_dim * call.dtype.itemsize
+            sequence_bytes = call.kv_heads * _SMOOTHING_ROWS * row_bytes
+            fields["smoothing"] = buffer("smoothing", _SMOOTHING_ROWS, row_bytes, sequence_bytes)
             channels = call.batch * call.kv_heads * call.head_dim
-            self._add(mean_key, channels // mean_key.workgroup_channels, fields, "means")
-        self._add(kernel, batch * call.kv_heads * blocks, fields, "k8", "v8", "scales")
+            self._add(smooth, channels // smooth.workgroup_channels, fields, "smoothing")
+        self._add(kernel, batch * call.kv_heads * blocks, fields, *_CONVERTED, "scales")
 
-        if not call.return_lse:  # only the LSE is changed by the mean
-            fields.pop("means", None)
-        return fields | {"k": fields["k8"], "v": fields["v8"]}
+        return fields | {"k": fields["k_converted"], "v": fields["v_converted"]}
 
     def _attend(self, call: Call, grid: Grid, fields: dict[str, Any]) -> None:
         attention, combine, split = self._kernels.attention, self._kernels.combine, grid.split

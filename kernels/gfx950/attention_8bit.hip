@@ -1,0 +1,61 @@
+// The variants for gfx950 (MI355X) whose P and V are in FP8, and their passes. common/config.h says
+// what a config is.
+
+#include "gfx950/kv_loader.h"
+#include "gfx950/mainloop.h"
+#include "gfx950/pv_fp8.h"
+#include "gfx950/qk_8bit.h"
+#include "gfx950/qk_mx.h"
+#include "quant/quantize_kv.h"
+#include "quant/smoothing.h"
+#include "softmax/block_scaled.h"
+#include "softmax/folded.h"
+
+namespace wavepair {
+
+using Fp8Layout = Layout32x32</*keys=*/128, /*head dim of V=*/128>;
+
+using Pv = PvFp8<Fp8Layout>;
+using Lean = BlockScaledSoftmax<Fp8Layout, Pv, LeanP>;
+using Exact = BlockScaledSoftmax<Fp8Layout, Pv, ExactP>;
+using Folded = FoldedSoftmax<Fp8Layout, Pv>;
+
+template <class QkUnit, class SoftmaxUnit, template <int> class KvLoader = ContiguousKv>
+struct Fp8Pv {
+  using Layout = Fp8Layout;
+  using QK = QkUnit;
+  using PV = Pv;
+  using Softmax = SoftmaxUnit;
+  using Blocks = BlockRange<Layout::kBlockN>;
+  using Loader = KvLoader<LoadShare<Layout>::kKeys>;
+  using Scales = BlockScales<Layout::kBlockN>;
+};
+
+#define KERNELS_FOR(name, LeanSoftmax, ...)                                          \
+  ATTENTION_KERNEL(attention_##name##_lean, Fp8Pv<__VA_ARGS__, LeanSoftmax>)         \
+  ATTENTION_KERNEL(attention_##name##_exact, Fp8Pv<__VA_ARGS__, Exact>)              \
+  PASS_KERNEL(quantize_##name##_bf16, QuantizeKv<__bf16, Fp8Pv<__VA_ARGS__, Exact>>) \
+  PASS_KERNEL(quantize_##name##_fp16, QuantizeKv<_Float16, Fp8Pv<__VA_ARGS__, Exact>>)
+
+KERNELS_FOR(128, Lean, QkFp8<128>)
+KERNELS_FOR(192, Lean, QkFp8<192>)
+KERNELS_FOR(int8, Lean, QkInt8<128>)
+KERNELS_FOR(mxfp6, Folded, QkMx<Format::kMxfp6, 128>)
+KERNELS_FOR(mxfp4, Folded, QkMx<Format::kMxfp4, 128>)
+
+// Only FP8 is read from a cache. Other keys come from the pass, which gathers pages.
+ATTENTION_KERNEL(paged_attention_128_lean, Fp8Pv<QkFp8<128>, Lean, PagedKv>)
+ATTENTION_KERNEL(paged_attention_128_exact, Fp8Pv<QkFp8<128>, Exact, PagedKv>)
+ATTENTION_KERNEL(paged_attention_192_lean, Fp8Pv<QkFp8<192>, Lean, PagedKv>)
+ATTENTION_KERNEL(paged_attention_192_exact, Fp8Pv<QkFp8<192>, Exact, PagedKv>)
+
+#define PASSES_FOR(name, Half)                                              \
+  PASS_KERNEL(smooth_##name, Smooth<Half>)                                  \
+  EXPORT_KERNEL(combine_##name, combine_info<Fp8Layout>(kFormatOf<Half>)) { \
+    Combine<Fp8Layout>::run(params, pack_16bit<Half>);                      \
+  }
+
+PASSES_FOR(bf16, __bf16)
+PASSES_FOR(fp16, _Float16)
+
+}  // namespace wavepair
