@@ -177,10 +177,9 @@ def _attention_step(contender: Contender, problem: Problem) -> Step:
 
 @dataclass(frozen=True)
 class _Steered:
-    """Our kernels as a contender, with the parts of `Precision` that only settings reach."""
+    """Our kernels as a contender, with a form of P, which only a setting reaches."""
 
     p: str
-    smooth_k: bool
     only: str | None = None  # the role of the one launch to keep
     name = ours.name
 
@@ -191,16 +190,16 @@ class _Steered:
         return ours.tile(problem)
 
     def steps(self, problem: Problem, inputs: Inputs) -> list[Step]:
-        steps = ours.steps(problem, inputs, p=self.p, smooth_k=self.smooth_k)
+        steps = ours.steps(problem, inputs, p=self.p)
         return [step for step in steps if self.only in (None, step.owner.role)]
 
 
 def _reaching(kernel: Kernel) -> tuple[_Steered, Problem]:
     """A contender and a problem whose plan has this kernel."""
-    contender = _Steered(kernel.p_form, kernel.role == "smooth")
+    contender = _Steered(kernel.p_form)
     for problem in _small_problems(kernel.code_object.arch):
         call = ours.call_of(problem)
-        precision = call.precision._replace(p=contender.p, smooth_k=contender.smooth_k)
+        precision = call.precision._replace(p=contender.p)
         kernels = manifest.select(call._replace(precision=precision))
         if any(
             x and cost.variant(x) == cost.variant(kernel) for x in kernels if not isinstance(x, str)
@@ -213,7 +212,7 @@ def _small_problems(arch: str) -> Iterator[Problem]:
     for kernel in manifest.kernels(arch, "attention"):
         for dtype, name in manifest.formats_of(arch).items():
             if name in kernel.dtypes:
-                yield Problem(
+                problem = Problem(
                     *(arch, ((256, 256),), 1, 1),
                     rounding=next(x for x in ROUNDINGS if manifest.ROUNDINGS[x] == kernel.rounding),
                     varlen=kernel.paged,
@@ -222,6 +221,7 @@ def _small_problems(arch: str) -> Iterator[Problem]:
                     precision="native" if kernel.qk == name else kernel.qk,
                     head_dims=(kernel.head_dim, kernel.head_dim_v),
                 )
+                yield from (problem, replace(problem, fp8_cache=True))
 
 
 if __name__ == "__main__":

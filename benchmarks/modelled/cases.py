@@ -77,7 +77,8 @@ def _serving(arch: str, prefix: str = "") -> list[Case]:
     for name, page_size in (("varlen", 0), ("paged16", 16), ("paged1", 1)):
         problem = replace(dense, varlen=True, page_size=page_size)
         rows.append(Case(f"{prefix}{name}-8k", "serving", problem, ours, dense))
-    return rows
+    widened = replace(dense, varlen=True, page_size=16, fp8_cache=True)
+    return [*rows, Case(f"{prefix}fp8-cache-8k", "serving", widened, ours, dense)]
 
 
 def _short_prefills(arch: str, **options: Any) -> dict[str, Problem]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import aiter_operands
 import cdnasim
 import real_inputs
 from cdnasim import timing
@@ -30,6 +31,7 @@ class Problem:
     varlen: bool = False
     page_size: int = 0
     dtype: torch.dtype = torch.bfloat16  # of the inputs
+    fp8_cache: bool = False  # K and V have 8 bits, though Q has 16
     precision: str = "native"
     head_dims: tuple[int, int] = (128, 128)
     real_inputs: bool = False  # a language model's activations; otherwise normal random numbers
@@ -82,14 +84,17 @@ def inputs(problem: Problem, filled: bool) -> Inputs:
         (batch, len_k, problem.kv_heads, dim),
         (batch, len_k, problem.kv_heads, dim_v),
     ]
+    kv_dtype = aiter_operands.fp8_type(problem.arch) if problem.fp8_cache else problem.dtype
+    dtypes = problem.dtype, kv_dtype, kv_dtype
     if not filled:
-        q, k, v = (_untouched(shape, problem.dtype) for shape in shapes)
+        q, k, v = map(_untouched, shapes, dtypes)
     elif problem.real_inputs:
-        real_q, real_k, real_v = (x[:, :len_k].to(problem.dtype) for x in _real_heads())
+        real_q, real_k, real_v = (x[:, :len_k] for x in _real_heads())
         heads = torch.arange(problem.heads) % real_q.shape[2]
         q, k, v = real_q[:, -len_q:, heads].contiguous(), real_k, real_v
     else:
-        q, k, v = (torch.randn(shape, generator=random).to(problem.dtype) for shape in shapes)
+        q, k, v = (torch.randn(shape, generator=random) for shape in shapes)
+    q, k, v = map(Tensor.to, (q, k, v), dtypes)
     cu_seqlens = tuple(torch.tensor(each, dtype=torch.int32) for each in starts)
     descales = tuple(torch.ones(1) for _ in shapes if problem.dtype.itemsize == 1)
     return Inputs(q, k, v, cu_seqlens if problem.varlen else (), descales)
