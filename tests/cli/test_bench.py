@@ -38,9 +38,8 @@ def test_captured_tensors_are_judged_in_the_simulator(simulated, command, tmp_pa
     assert status == 0 and "[2/2" in err
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     normal, captured = report["workloads"]
-    assert (
-        list(by_name(normal)) == ["wavepair", "sdpa"] and "top-left" in captured["skipped"]["sdpa"]
-    )
+    assert list(by_name(normal))[:2] == ["wavepair", "sdpa"]
+    assert "top-left" in captured["skipped"]["sdpa"]
     ours = by_name(captured)["wavepair"]
     exact, _ = attention(q, k, v, 0.25, causal=True)
     floor = relative_error(exact.bfloat16(), exact)
@@ -110,15 +109,16 @@ def test_each_precision_has_a_row_even_where_routing_passes_it_over(monkeypatch)
 
 
 def test_a_ruinous_error_is_a_problem(monkeypatch, command, tmp_path):
-    """A bias that all keys share costs FP8 its mantissa, unless the mean key is removed."""
+    """A bias that all keys share costs FP8 its mantissa, unless the keys are smoothed."""
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
     monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
     q, k, v = normal_inputs(96, 96)
     k[..., 3] += 300
     torch.save({"q": q, "k": k, "v": v}, tmp_path / "layer.pt")
     status, report, _ = command("bench", "--tensors", tmp_path / "layer.pt", "--json")
     assert status == 1
-    (problem,) = report["problems"]
+    problem, *_ = report["problems"]
     assert "the error of wavepair fp8" in problem and "ruined" in problem
 
 

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def call_of(arch, options):
-    return workloads.parse(f"1x8x512,{options}", Chip(arch, 256, simulated=True)).call
+    return workloads.parse(f"1x24x512,{options}", Chip(arch, 256, simulated=True)).call
 
 
 def path_of(run):
@@ -71,12 +71,19 @@ def neighbours_v_scale(call, x):
     return accuracy.exact(call, x._replace(v=with_neighbours_scale(x.v)))
 
 
+def next_groups_k_scale(call, x):
+    """Each 32 channels of a key are read under the MX scale of the next 32."""
+    groups = x.k.double().unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True).log2().floor().exp2()
+    return accuracy.exact(call, x._replace(k=(groups / scales * scales.roll(1, -2)).flatten(-2)))
+
+
 def output_a_tenth_too_large(call, x):
     return Result(1.1 * accuracy.exact(call, x).out, None)
 
 
 @pytest.mark.parametrize("mean_key", ["keep", "remove"])
-@pytest.mark.parametrize("options", ["kv_heads=4", "kv_heads=4,fp8", "kv_heads=1,fp8,causal"])
+@pytest.mark.parametrize("options", ["kv_heads=4", "kv_heads=4,int8", "kv_heads=1,mxfp4,causal"])
 @pytest.mark.parametrize(
     "fault",
     [
@@ -85,6 +92,7 @@ def output_a_tenth_too_large(call, x):
         v_with_the_strides_of_k,
         neighbours_k_scale,
         neighbours_v_scale,
+        next_groups_k_scale,
         output_a_tenth_too_large,
     ],
 )
@@ -109,9 +117,18 @@ def test_an_8_bit_kernel_that_is_a_third_off_fails():
     ("name", "arch", "options", "mean_key"),
     [
         ("hip", "gfx942", "rounding=rtz,kv_heads=1,causal,page_size=16", "keep"),
+        ("hip", "gfx942", "int8,kv_heads=4,causal,page_size=1", ""),
+        ("hip", "gfx942", "fp8,fp8_cache,page_size=16", ""),
         ("hip", "gfx950", "fp8,kv_heads=4,causal", "keep"),
         ("hip", "gfx950", "fp8,head_dim=192,head_dim_v=128,varlen", "remove"),
-        ("triton", "gfx950", "fp8,kv_heads=2,causal", "keep"),
+        ("hip", "gfx950", "mxfp6,fp8_cache,page_size=16", ""),
+        # MXFP4 has no bit to spare if smoothing misjudges a channel, so here is every sample.
+        *(
+            ("hip", "gfx950", f"mxfp4,causal,kv_heads={24 // group}{packing}", "")
+            for group in (1, 2, 3, 4, 8)
+            for packing in ("", ",varlen")
+        ),
+        ("triton", "gfx950", "fp8,kv_heads=2,causal", ""),
     ],
 )
 def test_our_kernels_stay_under_half_of_each_limit(monkeypatch, name, arch, options, mean_key):

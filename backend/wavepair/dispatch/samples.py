@@ -11,6 +11,7 @@ from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, output_dtype
 
 _PEAKS = 4
 _SCALE_BLOCK = 128  # tokens that share a scale, in the kernels that quantize
+_GROUP = 32  # channels that one Hadamard matrix mixes, and that share an MX scale
 
 
 def operands(call: Call, device: torch.device) -> Operands:
@@ -23,16 +24,25 @@ def operands(call: Call, device: torch.device) -> Operands:
 def hostile(call: Call) -> Operands:
     """On the CPU: values on which a wrong head, block or scale changes the result greatly.
 
-    Quantizing to e4m3 under power-of-two scales leaves them as they are, so their float64 result
-    is also that of the quantized inputs.
+    Smoothing, rotating and quantizing them under power-of-two scales rounds nothing, in any of
+    our float formats, so their float64 result is also that of the quantized inputs.
     """
-    generator = torch.Generator("cpu").manual_seed(0)
+    # Under this seed no sample's noise is large enough to be taken for a mean key.
+    generator = torch.Generator("cpu").manual_seed(1)
     q, k, v = _normal(call, generator)
+    smooths = call.precision.removes_mean_key
     if call.precision.reduced:
-        q, k, v = _exact_when_rotated(q), _exact_when_rotated(k), v.to(torch.float8_e4m3fn).float()
+        # Six channels of each group, which a Hadamard matrix turns into 0, 2, 4 and 6: even e2m1
+        # has those. Two are out of balance, and the first is left for a bias in the keys.
+        loud = 4 if smooths and call.precision.rotate else 1
+        q = 4 * _in_cancelling_pairs(q.sign() * _channels(call, q, 1, 1 / loud, loud, 1, 1, 1), q)
+        k = _in_cancelling_pairs(k.sign() * _channels(call, k, 0, loud, 1 / loud, 1, 1, 1, 1), k)
+        v = v.to(torch.float8_e4m3fn).float()
     q *= _magnitudes(q, (1 / 2, 1 / 8, 1 / 4), tokens=1)
     k *= _magnitudes(k, (1, 1 / 2, 2), _SCALE_BLOCK)
     v *= _magnitudes(v, (1, 4, 1 / 2), _SCALE_BLOCK)
+    if smooths:
+        k += _channels(call, k, 1) * _magnitudes(k, (2, -2, 1), tokens=k.shape[1])
     return _arranged(call, q, k, v, generator, ragged=True)
 
 
@@ -60,35 +70,44 @@ def _padded(x: Tensor, gap: int, device: torch.device) -> Tensor:
 
 
 def _normal(call: Call, generator: torch.Generator) -> list[Tensor]:
-    """Q, K and V as [B, S, H, D] in fp32. A paged cache has whole pages."""
-    page = call.page_size or 1
-    slots = -(-call.seqlen_k // page) * page
+    """Q, K and V as [B, S, H, D] in fp32."""
     source: dict[str, Any] = {"generator": generator, "device": generator.device}
     q, k, v = (
         torch.randn(call.batch, *shape, dtype=torch.float32, **source)
         for shape in (
             (call.seqlen_q, call.heads, call.head_dim),
-            (slots, call.kv_heads, call.head_dim),
-            (slots, call.kv_heads, call.head_dim_v),
+            (call.seqlen_k, call.kv_heads, call.head_dim),
+            (call.seqlen_k, call.kv_heads, call.head_dim_v),
         )
     )
     # A query that meets itself among the last keys makes an online softmax rescale late.
     peaks = min(_PEAKS, call.seqlen_q, call.seqlen_k)
-    k[0, call.seqlen_k - peaks : call.seqlen_k] = q[0, -peaks:, :: call.group]
+    k[0, -peaks:] = q[0, -peaks:, :: call.group]
     return [q, k, v]
 
 
-def _exact_when_rotated(x: Tensor) -> Tensor:
-    """16 signs in each 32 channels, which a Hadamard matrix turns into integers that e4m3 holds.
+def _channels(call: Call, x: Tensor, *weights: float) -> Tensor:
+    """[B, 1, H, D]: the weights on every fourth channel of each group, and zero elsewhere.
 
-    Those groups of channels cancel in pairs. The gfx950 rotation subtracts 2 / groups of their sum
-    from each, which at head dim 192 would leave thirds.
+    Each sequence and KV head starts at another channel. All of its tokens use the same ones, so
+    that a pass which estimates each channel's size from a few tokens finds it exactly enough.
     """
-    groups = x.unflatten(-1, (-1, 16, 2))
-    larger = groups.abs() > groups.flip(-1).abs()  # one of each two channels
-    groups = groups.sign() * larger
-    groups[..., 1::2, :, :] = -groups[..., :-1:2, :, :]
-    return groups.flatten(-3)
+    batch, _, heads, dim = x.shape
+    sequence, head, channel = (torch.arange(n, device=x.device) for n in (batch, heads, dim))
+    first = (2 * sequence[:, None] + head * call.kv_heads // heads)[:, None, :, None] % 4
+    pattern = x.new_tensor([*weights, *[0] * 8])[channel % _GROUP // 4]
+    return pattern * (channel % 4 == first)
+
+
+def _in_cancelling_pairs(x: Tensor, noise: Tensor) -> Tensor:
+    """The HIP rotation subtracts a share of the groups' sum from each, which would be rounded.
+
+    A token's pairs differ in size and are shuffled, so that a wrong group's scale shows.
+    """
+    groups = x.unflatten(-1, (-1, _GROUP))
+    groups[..., 2::4, :] /= 2
+    groups[..., 1::2, :] = -groups[..., :-1:2, :]
+    return groups.take_along_dim(noise[..., _GROUP - 1 :: _GROUP, None].argsort(-2), -2).flatten(-2)
 
 
 def _magnitudes(x: Tensor, cycle: tuple[float, ...], tokens: int) -> Tensor:
@@ -112,6 +131,8 @@ def _arranged(
         q, extras["cu_seqlens_q"] = _packed(q, call.seqlen_q, ragged)
         if call.page_size:
             extras["cu_seqlens_k"] = _packed(k[:, :, :0], call.seqlen_k, ragged)[1]
+            slots = torch.arange(-(-call.seqlen_k // call.page_size) * call.page_size)
+            k, v = (x[:, slots % call.seqlen_k] for x in (k, v))  # fills each last page
             places = torch.randperm(call.batch * k.shape[1] // call.page_size, **source)
             k, v = (x.view(-1, call.page_size, *x.shape[2:])[places.argsort()] for x in (k, v))
             extras["block_table"] = places.view(call.batch, -1).int()
@@ -125,6 +146,8 @@ def _arranged(
     ):
         if dtype in FP8_DTYPES:
             extras[name] = 0.5 + uniform(call.batch, heads)
+            if call.precision.reduced:  # what is quantized again must stay exact
+                extras[name] = extras[name].log2().round().exp2()
     if call.alibi:
         extras["alibi_slopes"] = 0.05 * uniform(call.heads)
     if Feature.SINKS in call.extras:  # about as heavy as all the keys together

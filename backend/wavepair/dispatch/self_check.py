@@ -25,11 +25,10 @@ class Errors(NamedTuple):
 
 
 _NAMES = "output", "worst row", "gain", "LSE"
-# Each is at least twice what rounding alone gives on the samples. In 8 bits that is the rounding
-# of P, and also that of K if a mean key is removed, which leaves keys that e4m3 does not hold.
+# Each is at least twice what rounding alone gives on the samples. Below 16 bits that is mostly the
+# rounding of P, which has 8 in every precision.
 _LIMITS_16_BIT = Errors(0.012, 0.02, 0.012, 0.02)
-_LIMITS_8_BIT = Errors(0.07, 0.15, 0.02, 0.15)
-_LIMITS_SMOOTHED = Errors(0.1, 0.3, 0.02, 0.5)
+_LIMITS_8_BIT = Errors(0.07, 0.2, 0.02, 0.2)
 
 _lock = threading.Lock()
 _passed: set[tuple[str, str, Call, torch.device]] = set()  # by path, kernel, sample and device
@@ -94,6 +93,8 @@ def sample_of(call: Call) -> Call:
     # The Hopper kernel is built for the power of two that divides the group, and the page size.
     group = 3 if call.group > 1 and call.group % 2 else math.gcd(call.group, 8)
     page_size = call.page_size if call.page_size <= 256 else 128 + math.gcd(call.page_size, 128)
+    # Some kernels fold scale * log2(e) into Q before they round it, so that is a power of two.
+    scale = math.log(2) * 2 ** math.floor(math.log2(5 * call.head_dim**-0.5))
     return call._replace(
         layout="bshd",
         batch=2,
@@ -103,7 +104,7 @@ def sample_of(call: Call) -> Call:
         heads=2 * group,
         kv_heads=2,
         page_size=page_size,
-        scale=2.7 * call.head_dim**-0.5 if call.scale > 0 else call.scale,
+        scale=scale if call.scale > 0 else call.scale,
         window=(150 if left >= 0 else -1, 40 if right >= 0 else -1),
         softcap=5.0 if call.softcap else 0.0,
     )
@@ -113,7 +114,8 @@ def find_fault(path: paths.CheckedPath, call: Call, device: torch.device) -> str
     """What is wrong with the kernel that would serve `call`, if anything is."""
     for trial in trials(path, call):
         try:
-            found = errors(path, trial, device)
+            with _on_one_thread():
+                found = errors(path, trial, device)
         except torch.OutOfMemoryError:  # says nothing about the kernel
             raise
         except Exception as error:  # loaders and compilers fail in many ways
@@ -135,8 +137,6 @@ def trials(path: paths.CheckedPath, call: Call) -> list[Call]:
 
 
 def limits(call: Call) -> Errors:
-    if call.precision.smooth_k:
-        return _LIMITS_SMOOTHED
     return _LIMITS_8_BIT if call.precision.reduced or call.dtype in FP8_DTYPES else _LIMITS_16_BIT
 
 
@@ -154,6 +154,17 @@ def errors(path: paths.CheckedPath, trial: Call, device: torch.device) -> Errors
         lse_error = (lse - exact_lse).abs().max().item()
     whole, worst_row = (accuracy.relative_error(out, exact, dim) for dim in (None, -1))
     return Errors(whole, worst_row, accuracy.gain_error(out, exact), lse_error)
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Starting torch's pool of CPU threads can take ten times as long as the whole check."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

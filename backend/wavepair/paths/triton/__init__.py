@@ -53,7 +53,8 @@ def kernel_name(call: Call) -> str:
 
 
 def trials(sample: Call) -> list[Call]:
-    return [sample]
+    """These kernels do not smooth, so their sample has nothing that needs it."""
+    return [sample._replace(precision=sample.precision._replace(smooth_k=False))]
 
 
 @cache
