@@ -53,7 +53,7 @@ struct KernelInfo {
   Format pv{};          // likewise for V
   PForm p_form{};       // attention
   Rounding rounding{};  // attention, combine
-  u32 head_dim{};       // attention, quantize
+  u32 head_dim{};       // attention, quantize, smooth
   u32 head_dim_v{};     // attention, quantize, combine
 
   bool fnuz{};  // attention: its FP8 is e4m3fnuz, and not e4m3fn
@@ -67,10 +67,8 @@ struct KernelInfo {
 
   // Attention: the most jobs that a persistent workgroup takes. 0 if each job has a workgroup.
   u32 max_jobs{};
-  u32 partial_row_bytes{};   // attention, combine: a query's share of Params::partials, for one
-                             // split
-  u32 workgroup_rows{};      // combine: the queries that one workgroup finishes
-  u32 workgroup_channels{};  // smooth: the channels that one workgroup takes
+  u32 partial_row_bytes{};  // attention, combine: one query and split of Params::partials
+  u32 workgroup_rows{};     // combine: the queries that one workgroup finishes
 
   // Attention. A wave reaches up to 64 rows with one signed 32-bit offset.
   u32 max_row_stride = 1 << 25;

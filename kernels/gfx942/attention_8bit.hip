@@ -31,7 +31,7 @@ ATTENTION_KERNEL(paged_attention_fp8_lean, Hd128<Fp8Format<>, LeanP, PagedKv>)
 ATTENTION_KERNEL(paged_attention_fp8_exact, Hd128<Fp8Format<>, ExactP, PagedKv>)
 
 #define PASSES_FOR(name, Half)                                           \
-  PASS_KERNEL(smooth_##name, Smooth<Half>)                               \
+  PASS_KERNEL(smooth_##name, Smooth<Half, 128>)                          \
   PASS_KERNEL(quantize_int8_##name, QuantizeKv<Half, Hd128<Int8Format>>) \
   PASS_KERNEL(quantize_fp8_##name, QuantizeKv<Half, Hd128<Fp8Format<>>>)
 

@@ -4,8 +4,7 @@
 // queries, and the scores leave the first product in the layout that the second one reads. An MMA
 // tile is the 16x16 result of one MFMA: 16 keys or channels, by 16 queries.
 //
-// Lane l holds query l % 16 of each tile. The four lanes of a query differ in their quarter, l
-// / 16.
+// Lane l holds query l % 16 of each tile. A query's four lanes differ in their quarter, l / 16.
 #pragma once
 
 #include "isa/gfx942.h"

@@ -48,13 +48,16 @@ DEVICE void attention(const Params& params) {
   typename Layout::Outputs o;
 
   // The trailing group loads its queries a phase later, so as not to hold up the leading group's.
+  // But quantizing them takes several phases, so there both groups start at once.
+  constexpr bool kQuantizes = Config::PV::kFormat == Format::kFp8;
   prefetcher.load();
-  if (trails) barrier();
-  Config::QK::load_queries(params, rows, scales, lane, q);
+  if (trails && !kQuantizes) barrier();
+  Config::QK::template load_queries<Config::Loader::kPaged>(params, rows, scales, lane, q);
   // Pinned, so that O is zeroed while those loads are in flight and not after the first barrier.
   UNROLL for (auto& tiles : o) { UNROLL for (f32x4& tile : tiles) pin_vgpr(tile = 0); }
   prefetcher.commit();
   if (prefetcher.kLoadsAhead) prefetcher.load();
+  if (trails && kQuantizes) barrier();
 
   int block = blocks.first;
   auto descales = scales.of_block(block);

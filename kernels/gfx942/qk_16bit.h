@@ -23,6 +23,7 @@ struct Qk16Bit {
     static constexpr float mean_scores[Layout::kRowsPerLane] = {};
   };
 
+  template <bool /*paged*/>
   DEVICE static void load_queries(const Params& params, const WaveTile& tile,
                                   const auto& /*scales*/, const Lane& lane, Queries& q) {
     const WaveRows rows(params.q, tile);

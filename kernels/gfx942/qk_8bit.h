@@ -35,6 +35,8 @@ class Qk8Bit {
     float mean_scores[kRows] = {};  // q . mean(K), if the pass subtracted it; added back to the LSE
   };
 
+  // Only the quantizing pass smooths keys, and what it writes is not paged.
+  template <bool kPaged>
   DEVICE static void load_queries(const Params& params, const WaveTile& tile, const auto& scales,
                                   const Lane& lane, Queries& q) {
     const WaveRows rows(params.q, tile);
@@ -42,8 +44,9 @@ class Qk8Bit {
     if (!kInteger && params.format == Format::kFp8) {
       UNROLL for (int row = 0; row < kRows; ++row) {
         const u32 offset = (kMmaSize * row + lane.row) * rows.stride + 8 * lane.quarter;
-        UNROLL for (int i = 0; i < kSteps; ++i) q.rows[row].codes[i] =
-            buffer.load<u32x2>(offset + 32 * i);
+        UNROLL for (int i = 0; i < kSteps; ++i) {
+          q.rows[row].codes[i] = buffer.load<u32x2>(offset + 32 * i);
+        }
         q.rows[row].descale = 1;
       }
     } else {
@@ -52,8 +55,9 @@ class Qk8Bit {
         raw[i / kSteps][i % kSteps][0] =
             buffer.load<u32x4>(lane.chunk_offset(i / kSteps, i % kSteps, rows.stride));
       }
-      with_half_type(params.format,
-                     [&]<class Half>(Half) { quantize<Half>(params, scales.smoothing, raw, q); });
+      with_half_type(params.format, [&]<class Half>(Half) {
+        quantize<Half, !kPaged>(params, scales.smoothing, raw, q);
+      });
     }
     if (kInteger) pin_vgpr(q.origin);  // or the loop would fill these registers for every block
     if (!kInteger && UNLIKELY(scales.negates_q)) {
@@ -102,21 +106,23 @@ class Qk8Bit {
   }
 
  private:
-  template <class Half>
+  template <class Half, bool kMaySmooth>
   DEVICE static void quantize(const Params& params, u64 smoothing, const RawRow<kDim> (&raw)[kRows],
                               Queries& q) {
     RawRow<kDim> shared;
-    if (params.removes_mean && params.lse) {
+    if (kMaySmooth && params.removes_mean && params.lse) {
       load_row(Lane(), smoothing + kMeanKey * 2 * kDim, shared);
       UNROLL for (int row = 0; row < kRows; ++row) q.mean_scores[row] = dot<Half>(shared, raw[row]);
     }
-    if (params.rotates) {
+    if (kMaySmooth && params.rotates) {
       load_row(Lane(), smoothing + kQueryFactors * 2 * kDim, shared);
-      UNROLL for (int row = 0; row < kRows; ++row) q.rows[row] =
-          Row::template of<Half, true>(raw[row], shared);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        q.rows[row] = Row::template of<Half, true>(raw[row], shared);
+      }
     } else {
-      UNROLL for (int row = 0; row < kRows; ++row) q.rows[row] =
-          Row::template of<Half, false>(raw[row], shared);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        q.rows[row] = Row::template of<Half, false>(raw[row], shared);
+      }
     }
     UNROLL for (Row& row : q.rows) row.descale /= kInteger ? Int8Format::kUnit : 1;
   }

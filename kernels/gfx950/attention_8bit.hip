@@ -50,7 +50,8 @@ ATTENTION_KERNEL(paged_attention_192_lean, Fp8Pv<QkFp8<192>, Lean, PagedKv>)
 ATTENTION_KERNEL(paged_attention_192_exact, Fp8Pv<QkFp8<192>, Exact, PagedKv>)
 
 #define PASSES_FOR(name, Half)                                              \
-  PASS_KERNEL(smooth_##name, Smooth<Half>)                                  \
+  PASS_KERNEL(smooth_128_##name, Smooth<Half, 128>)                         \
+  PASS_KERNEL(smooth_192_##name, Smooth<Half, 192>)                         \
   EXPORT_KERNEL(combine_##name, combine_info<Fp8Layout>(kFormatOf<Half>)) { \
     Combine<Fp8Layout>::run(params, pack_16bit<Half>);                      \
   }

@@ -10,8 +10,9 @@ using MmaResult = f32x16;
 // c + a b, over one group of 32 channels.
 template <class Half>
 DEVICE MmaResult add_product(const u32x4 (&a)[2], const u32x4 (&b)[2], MmaResult c) {
-  UNROLL for (int i = 0; i < 2; ++i) c =
-      hold_inputs(mfma_32x32x16<Half>(a[i], b[i], c), a[i], b[i]);
+  UNROLL for (int i = 0; i < 2; ++i) {
+    c = hold_inputs(mfma_32x32x16<Half>(a[i], b[i], c), a[i], b[i]);
+  }
   return c;
 }
 

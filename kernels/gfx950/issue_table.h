@@ -33,7 +33,7 @@ enum Task : u32 {
   kFindPages = kFindEntries | kLookUpPages | kFindRows,
 };
 
-// The tasks under each MFMA of a product. Its MFMAs are few and long (8 to 12), or many (16).
+// The tasks under each MFMA of a product. It has few long ones, or kMany short ones.
 struct IssueTable {
   static constexpr int kMany = 16;
   u32 under[kMany];

@@ -32,8 +32,8 @@ struct Qk16Bit {
   DEVICE static IdentityMap score_map(const Queries&, const auto& /*scales*/) { return {}; }
 
   // A copy, since `raw` takes the next job's queries while these are in use.
-  DEVICE Queries prepare(const RawRow<kHeadDim>& raw, float /*gain, which is 1*/,
-                         const auto& /*plan*/, auto& /*job*/) const {
+  DEVICE Queries prepare(const RawRow<kHeadDim>& raw, float /*gain*/, const auto& /*plan*/,
+                         auto& /*job*/) const {
     Queries q;
     UNROLL for (int i = 0; i < kSteps; ++i) pin_vgpr(q.steps[i] = raw[i / 2][i % 2]);
     return q;

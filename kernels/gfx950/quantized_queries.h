@@ -41,8 +41,9 @@ class QuantizedQueries {
     if (!rotates_) return;
     const u64 row = (*job).scales.smoothing;
     const BufferResource factors(row + kQueryFactors * 2 * kDim, row ? 2 * kDim : 0);
-    UNROLL for (int i = 0; i < kFactorWords; ++i) factors_[i] =
-        factors.load<u32>(4 * (kLanes * i + lane_id()));
+    UNROLL for (int i = 0; i < kFactorWords; ++i) {
+      factors_[i] = factors.load<u32>(4 * (kLanes * i + lane_id()));
+    }
   }
 
   // `job` is the InLanes of `plan`.
@@ -87,8 +88,9 @@ class QuantizedQueries {
     }
     const Row row = Row::template of<Half, kRotates>(raw, factors, gain);
     Queries q;
-    UNROLL for (int i = 0; i < kDim / 64; ++i) q.pairs[i] =
-        concat(row.codes[2 * i], row.codes[2 * i + 1]);
+    UNROLL for (int i = 0; i < kDim / 64; ++i) {
+      q.pairs[i] = concat(row.codes[2 * i], row.codes[2 * i + 1]);
+    }
     q.scale = kTakesFp8 ? to_e8m0(row.descale) : bit_cast<u32>(row.descale / Int8Format::kUnit);
     return q;
   }

@@ -7,6 +7,11 @@ namespace wavepair {
 
 constexpr int kLdsBytes = 64 * 1024;
 
+// `maximum`, for values with no sign bit. They order as integers do, with NaN on top.
+DEVICE float maximum_magnitude(float a, float b) {
+  return bit_cast<float>(max(bit_cast<u32>(a), bit_cast<u32>(b)));
+}
+
 // ---- FP8: e4m3fnuz, up to 240. It has no -0, and that code is its only NaN. ----
 
 constexpr bool kFp8IsFnuz = true;

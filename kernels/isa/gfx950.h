@@ -8,6 +8,8 @@ namespace wavepair {
 
 constexpr int kLdsBytes = 160 * 1024;
 
+DEVICE float maximum_magnitude(float a, float b) { return maximum(a, b); }
+
 // ---- Memory and lanes ----
 
 // Starts a direct load of 16 bytes from `address + immediate` to `lds + 16 * lane`. With the
@@ -22,8 +24,8 @@ DEVICE void load16_to_lds(u64 address, int immediate, u32 lds) {
 DEVICE u32x4 ds_read_b128(u32 lds) { return *(Shared<u32x4>*)u64(lds); }
 
 // Transposing reads. Each lane points at 8 bytes. Laid end to end, those of 16 lanes are a
-// row-major matrix of 16 columns (8 rows of bytes, or 4 of 16-bit values), and lane c gets column
-// c.
+// row-major matrix of 16 columns (8 rows of bytes, or 4 of 16-bit values), of which each lane gets
+// one.
 DEVICE u32x2 ds_read_tr_b8(u32 lds) {
   return bit_cast<u32x2>(__builtin_amdgcn_ds_read_tr8_b64_v2i32((Shared<Vector<int, 2>>*)u64(lds)));
 }
@@ -78,7 +80,7 @@ DEVICE u32x4 pack_fp4(f32x16 a, f32x16 b, float unit) {
 // No manual forbids overwriting a, b or a scale straight after an MFMA, but no attention binary
 // that has run on this chip does it within 4 wait states. Ours stay within that, and a test checks
 // the disassembly. The main loop uses `keep_alive`, which costs no instruction; other code calls
-// this.
+// this function.
 template <class Tile, class Factor>
 DEVICE Tile hold_inputs(Tile result, const Factor& a, const Factor& b) {
   asm volatile("s_nop 3" : "+v"(result) : "v"(a), "v"(b));

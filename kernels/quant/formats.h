@@ -1,5 +1,5 @@
-// The 8-bit formats. Each chooses a descale from a largest magnitude (value = code * descale), and
-// encodes 4 n values into n words.
+// The 8-bit formats; mx_formats.h has the narrower ones. Each chooses a descale from a largest
+// magnitude (value = code * descale), and encodes 4 n values into n words.
 #pragma once
 
 #include "common/params.h"
@@ -45,7 +45,7 @@ struct Fp8Format {
 struct Int8Format {
   static constexpr Format kFormat = Format::kInt8;
 
-  DEVICE static float max_of(float a, float b) { return maximum(a, b); }
+  DEVICE static float max_of(float a, float b) { return maximum_magnitude(a, b); }
 
   DEVICE static float descale_for(float amax) {
     const u32 rounded_up = (bit_cast<u32>(fmax(amax / 127, 0x1p-118f)) + 0xffff) & 0xffff0000;

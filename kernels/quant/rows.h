@@ -1,4 +1,5 @@
-// Rows of 16-bit values on their way to 8 bits. Queries and keys go the same way, so they agree.
+// Rows of 16-bit values on their way to fewer bits. Queries and keys go the same way, so they
+// agree.
 //
 // A wave holds kMmaSize rows, as the B operand of an MFMA. A row's channels come in groups of 32,
 // and each of its lanes holds a run of kLaneValues in every group.

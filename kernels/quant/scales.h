@@ -77,7 +77,7 @@ DEVICE u64 smoothing_address(const Params& params, const KvSequence& kv, Smoothi
   return params.smoothing.address(kv.sequence, kv.kv_head, row);
 }
 
-// Those, and the block scales of the quantizing pass if it has run.
+// The caller's descales, and the block scales of the quantizing pass if it has run.
 template <int kBlockN>
 struct BlockScales : TensorScales {
   DEVICE BlockScales(const Params& params, const Tile& tile, const WaveTile& rows, int first_block)

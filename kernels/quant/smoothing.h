@@ -13,20 +13,21 @@
 
 namespace wavepair {
 
-// A workgroup of one wave takes 64 channels, one to each lane.
-template <class Half>
+// A workgroup takes one head of one sequence, a channel to each thread.
+template <class Half, int kHeadDim>
 class Smooth {
+  static constexpr int kHeadWaves = kHeadDim / kLanes;
+
  public:
   static constexpr KernelInfo kInfo = {.role = Role::kSmooth,
-                                       .threads = kLanes,
+                                       .threads = kHeadDim,
                                        .dtypes = set_of(kFormatOf<Half>),
-                                       .workgroup_channels = kLanes};
+                                       .head_dim = kHeadDim};
 
   DEVICE static void run(const Params& params) {
-    const u32 waves = params.k_converted.row_stride / kLanes, head = workgroup_id() / waves;
-    const auto kv =
-        KvSequence::of(params, params.kv_heads.divide(head), params.kv_heads.remainder(head));
-    const u32 lane = lane_id(), channel = workgroup_id() % waves * kLanes + lane;
+    const auto kv = KvSequence::of(params, params.kv_heads.divide(workgroup_id()),
+                                   params.kv_heads.remainder(workgroup_id()));
+    const u32 lane = lane_id(), channel = thread_id();
     float keys[kSamples], queries[kSamples];
     const u64 key = key_address(params, kv, lane);
     if (params.kv_format == Format::kFp8) {
@@ -39,17 +40,16 @@ class Smooth {
     gather<Half>(query_address(params, kv, lane), channel, queries, to_float);
     const Moments k = moments(keys), q = moments(queries);
 
-    // A mean under half a deviation may be the sample's noise, and would save under 12% of the
-    // error.
+    // A mean under half a deviation may be noise, and would save under 12% of the error.
     const bool removes = params.removes_mean && 4 * k.mean * k.mean > k.variance;
-    const float k_power = removes ? k.variance : k.power();
 
-    // b = (rms k / rms q)^(1/2) equalizes the two. Only its ratio to the other channels' matters.
-    const float log_b = 0.25f * (log2(k_power) - log2(q.power()));
-    const bool known = __builtin_isfinite(log_b);
-    const float usual = over_lanes(known ? log_b : 0) * reciprocal(over_lanes(known));
-    const bool balances = known && fabs(log_b - usual) >= 1;
-    const int shift = balances ? __builtin_rintf(med3(log_b - usual, -kMostShift, kMostShift)) : 0;
+    // b = (rms k / rms q)^(1/2) equalizes the two. But each side is only brought down as far as
+    // its other channels: more would gain little, and risk the rows that the sample missed.
+    __attribute__((shared)) static f32x2 totals[2][kHeadWaves];
+    const float k_size = relative_size(removes ? k.variance : k.power(), totals[0]);
+    const float q_size = relative_size(q.power(), totals[1]);
+    const float log_b = med3((k_size - q_size) / 2, -fmax(q_size, 0), fmax(k_size, 0));
+    const int shift = fabs(log_b) >= 1 ? __builtin_rintf(med3(log_b, -kMostShift, kMostShift)) : 0;
 
     const auto store = [&](SmoothingRow row, float value) {
       ((Global<Half>*)smoothing_address(params, kv, row))[channel] = Half(value);
@@ -90,10 +90,13 @@ class Smooth {
   // Lane i has the address of sample i, and each lane reads its channel of them all.
   template <class Stored>
   DEVICE static void gather(u64 row, u32 channel, float (&values)[kSamples], auto decode) {
+    Stored stored[kSamples];
     UNROLL for (int i = 0; i < kSamples; ++i) {
       const u64 address = bit_cast<u64>(u32x2{readlane(row, i), readlane(row >> 32, i)});
-      values[i] = decode(((const Global<Stored>*)address)[channel]);
+      stored[i] = ((const Global<Stored>*)address)[channel];
+      sched_barrier();  // or all the addresses would be read first, and spill
     }
+    UNROLL for (int i = 0; i < kSamples; ++i) values[i] = decode(stored[i]);
   }
 
   DEVICE static float to_float(Half x) { return x; }
@@ -109,12 +112,12 @@ class Smooth {
   DEVICE static Moments moments(const float (&x)[kSamples]) {
     constexpr int kRun = kSamples / 9;
     const float center = remedian([&](int i) { return x[kRun * i + kRun / 2]; });
-    const float bound = 4 * remedian([&](int i) {
-                          float largest = 0;
-                          UNROLL for (int j = 0; j < kRun; ++j) largest =
-                              fmax(largest, fabs(x[kRun * i + j] - center));
-                          return largest;
-                        });
+    const auto largest_of_run = [&](int i) {
+      float largest = 0;
+      UNROLL for (int j = 0; j < kRun; ++j) largest = fmax(largest, fabs(x[kRun * i + j] - center));
+      return largest;
+    };
+    const float bound = 4 * remedian(largest_of_run);
     float sum = 0, squares = 0;
     UNROLL for (float value : x) {
       const float deviation = med3(value - center, -bound, bound);
@@ -126,7 +129,19 @@ class Smooth {
     return finite ? Moments{center + offset, variance} : Moments{0, 0};
   }
 
-  DEVICE static float over_lanes(float value) { return reduce_lanes<kLanes>(value, add); }
+  // log2 of the channel's rms over the geometric mean of all that are not zero. The waves add up
+  // their logarithms and their counts through `totals` in LDS.
+  DEVICE static float relative_size(float power, f32x2 (&totals)[kHeadWaves]) {
+    const float size = log2(power) / 2;
+    const bool counts = __builtin_isfinite(size);
+    const f32x2 own = {reduce_lanes<kLanes>(counts ? size : 0, add),
+                       reduce_lanes<kLanes>(counts, add)};
+    if (lane_id() == 0) totals[wave_id()] = own;
+    barrier();
+    f32x2 all = 0;
+    UNROLL for (f32x2 each : totals) all += each;
+    return size - all[0] * reciprocal(all[1]);
+  }
 };
 
 }  // namespace wavepair

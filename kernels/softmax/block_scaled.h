@@ -1,6 +1,6 @@
 // Online softmax into e4m3 probabilities with a scale for each row and block, after ZYFA.
 //
-//   level = (score - row_max) * scale + kRowMaxLevel   log2 of a key's weight, plus a constant
+//   level = (score - row_max) * scale + kRowMaxLevel      log2 of a key's weight, plus a constant
 //   e     = floor(the row's highest level in the block)   the block's E8M0 scale, 2^(e - 127)
 //   code  = e4m3(2^(level - e) * the anchor's value)      so the largest is in the top octave
 //
@@ -16,7 +16,7 @@
 namespace wavepair {
 
 // `Layout` says how lanes hold scores, `PV` how they hold codes, and `Codes` is LeanP or ExactP.
-// kHeadroom is the octaves that are left free above that.
+// kHeadroom lowers the anchor by so many octaves, for a scale that is chosen before its block.
 template <class Layout, class PV, class Codes, int kHeadroom = 0>
 class BlockScaledSoftmax {
  public:

@@ -47,8 +47,9 @@ class LazySoftmax {
     UNROLL for (int row = 0; row < kRows; ++row) {
       block_max[row] = row_max_[row];
       UNROLL for (auto tile : Layout::of_row(s, row)) {
-        UNROLL for (int i = 0; i < kTileValues; ++i) block_max[row] =
-            max_of(block_max[row], tile[i]);
+        UNROLL for (int i = 0; i < kTileValues; ++i) {
+          block_max[row] = max_of(block_max[row], tile[i]);
+        }
       }
       bias_[row] = row_max_[row] * -scale_;
       must_rescale |=

@@ -42,12 +42,21 @@ def test_each_sequence_has_its_own_bias(target):
 
 
 @core
-def test_a_channel_that_is_large_in_k_and_small_in_q(target):
-    q, k, v = target.inputs(96, 96)
-    q[..., 5] /= 100
-    k[..., 5] *= 100
+def test_channels_that_are_large_in_k_and_small_in_q(target):
+    """Each head has one case."""
+    q, k, v = target.inputs(96, 96, heads=4)
+    cases = (5, 0.01, 100), (5, 100, 0.01), (5, 0, 100), (slice(64), 1 / 16, 16)
+    for head, (channels, q_factor, k_factor) in enumerate(cases):
+        q[..., head, channels] *= q_factor
+        k[..., head, channels] *= k_factor
     q, k, v = target.rounded(q, k, v)
     target.check(target.attend(q, k, v, causal=True), attention(q, k, v, causal=True))
+
+
+def test_rows_unlike_the_majority_are_not_made_outliers(target):
+    q, k, v = target.inputs(96, 96)
+    q[:, 8:, :, ::8] /= 1024
+    target.check(target.attend(q, k, v), attention(q, k, v))
 
 
 def test_a_channel_that_is_large_in_both(target):

@@ -1,12 +1,13 @@
-"""A paged 16-bit cache is gathered into an FP8 workspace, a few sequences at a time."""
+"""A paged cache that takes a pass is gathered into a workspace, a few sequences at a time."""
 
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.gfx950.inputs import TOTAL_ERROR
-from tests.support.ragged import packed_attention, paged
+import wavepair
+from tests.gfx950.inputs import FP8, TOTAL_ERROR
+from tests.support.ragged import packed_attention, paged, starts
 from tests.support.reference import normal_inputs, relative_error
 from wavepair.paths.hip import program, simulated
 
@@ -46,3 +47,19 @@ def test_gathered_groups_share_one_split_workspace(attend_varlen, compute_units,
     assert len(merges) == 3
     assert len({merge.reads[-1].data_ptr() for merge in merges}) == 1
     assert relative_error(out, exact) < 0.08
+
+
+@pytest.mark.parametrize("precision", ["native", "int8"])
+def test_each_gather_takes_its_own_descales(served_by, monkeypatch, precision):
+    lengths, descales = [20, 20], torch.tensor([[1.0], [4.0]])
+    q, k, v = (x[0].to(FP8).float() for x in normal_inputs(40, 40))
+    exact, _ = packed_attention(
+        q, k, v * descales.repeat_interleave(20, 0)[:, None], lengths, lengths
+    )
+    k, v, table = paged(k, v, lengths, 16)
+    monkeypatch.setattr(program, "MAX_GATHERED_BYTES", 1)
+    options = {"block_table": table, "k_descale": torch.ones(1), "v_descale": descales}
+    inputs = q.bfloat16(), k.to(FP8), v.to(FP8), starts(lengths), starts(lengths), 20, 20
+    with served_by(hip=1):
+        out = wavepair.flash_attn_varlen_func(*inputs, precision=precision, **options)
+    assert relative_error(out, exact) < TOTAL_ERROR

@@ -144,4 +144,4 @@ def _with_passes(attention: Kernel, dtype: torch.dtype, quantizes: bool, smooths
     if not quantizes:
         return Kernels(attention, combine)
     quantize = find("quantize", "qk", "pv", "head_dim", "head_dim_v", "block_keys")
-    return Kernels(attention, combine, quantize, find("smooth") if smooths else None)
+    return Kernels(attention, combine, quantize, find("smooth", "head_dim") if smooths else None)

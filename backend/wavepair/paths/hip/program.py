@@ -110,7 +110,7 @@ class Program:
                     4 * n * (size > 1) for n, size in zip(x.stride(), x.shape, strict=True)
                 )
                 fields[name] = {
-                    "base": _address(name),
+                    "base": _address(name, first * sequence),
                     "sequence_stride": sequence,
                     "head_stride": head,
                 }
@@ -139,8 +139,7 @@ class Program:
             row_bytes = call.head_dim * call.dtype.itemsize
             sequence_bytes = call.kv_heads * _SMOOTHING_ROWS * row_bytes
             fields["smoothing"] = buffer("smoothing", _SMOOTHING_ROWS, row_bytes, sequence_bytes)
-            channels = call.batch * call.kv_heads * call.head_dim
-            self._add(smooth, channels // smooth.workgroup_channels, fields, "smoothing")
+            self._add(smooth, call.batch * call.kv_heads, fields, "smoothing")
         self._add(kernel, batch * call.kv_heads * blocks, fields, *_CONVERTED, "scales")
 
         return fields | {"k": fields["k_converted"], "v": fields["v_converted"]}
