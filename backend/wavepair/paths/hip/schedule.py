@@ -23,6 +23,9 @@ _SECTION_ROUNDS = 4
 _MAX_SECTION_HEADS = 4096
 # Persistent workgroups for each CU, when tiles have lengths that the host cannot know.
 _RAGGED_WORKGROUPS_PER_CU = 2
+# A fixed deal of such tiles, among spare ones, can end a whole tile late. That costs more than
+# persistence saves when a CU has under so many jobs, or after a prefix of so many keys.
+_FEW_RAGGED_JOBS_PER_CU, _LONG_PREFIX = 3, 1024
 # How much longer than the most even deal of tiles a deal may take, if it shares L2 better.
 _DEAL_SLACK = 1.01
 _TRIED_SECTIONS = 3
@@ -160,7 +163,11 @@ def _workgroups(kernel: Kernel, call: Call, jobs: int) -> int:
     """With several persistent workgroups for each CU, the hardware evens out their lengths."""
     if not kernel.persistent:
         return jobs
-    fill = call.chip.compute_units * (_RAGGED_WORKGROUPS_PER_CU if _is_ragged(call) else 1)
+    fill = call.chip.compute_units
+    if _is_ragged(call):
+        if jobs < _FEW_RAGGED_JOBS_PER_CU * fill or call.seqlen_k - call.seqlen_q >= _LONG_PREFIX:
+            return jobs
+        fill *= _RAGGED_WORKGROUPS_PER_CU
     return min(jobs, fill * ceil_div(jobs, fill * kernel.max_jobs))
 
 
