@@ -42,7 +42,7 @@ constexpr KernelInfo attention_info(u32 max_jobs = 0) {
 
 // For the pass that brings K and V into the config's formats, when q is of the type `Half`.
 template <class Half, class Config>
-constexpr KernelInfo convert_info(u32 threads) {
+constexpr KernelInfo convert_info(u32 threads, u32 element_bytes) {
   return {.role = Role::kQuantize,
           .threads = threads,
           .dtypes = set_of(kFormatOf<Half>),
@@ -50,7 +50,9 @@ constexpr KernelInfo convert_info(u32 threads) {
           .pv = Config::PV::kFormat,
           .head_dim = Config::QK::kHeadDim,
           .head_dim_v = Config::Layout::kHeadDimV,
-          .block_keys = Config::Layout::kBlockN};
+          .block_keys = Config::Layout::kBlockN,
+          .key_row_bytes = element_bytes * Config::QK::kHeadDim,
+          .value_row_bytes = element_bytes * Config::Layout::kHeadDimV};
 }
 
 template <class Layout>

@@ -13,10 +13,10 @@ namespace wavepair {
 
 // In the order in which a call launches them. Only attention is always needed.
 enum class Role : u32 {
-  kSmooth,     // fills Params::smoothing
-  kQuantize,   // converts K and V to the formats that attention reads, and gathers their pages
-  kAttention,  //
-  kCombine,    // joins the KV splits of split tiles
+  kSmooth,    // fills Params::smoothing
+  kQuantize,  // converts K and V to the formats that attention reads, and gathers their pages
+  kAttention,
+  kCombine,  // joins the KV splits of split tiles
 };
 
 // What a kernel supports beyond plain attention.
@@ -68,7 +68,9 @@ struct KernelInfo {
   // Attention: the most jobs that a persistent workgroup takes. 0 if each job has a workgroup.
   u32 max_jobs{};
   u32 partial_row_bytes{};  // attention, combine: one query and split of Params::partials
-  u32 workgroup_rows{};     // combine: the queries that one workgroup finishes
+  u32 workgroup_rows{};     // combine, smooth: the rows that one workgroup writes
+  u32 key_row_bytes{};      // quantize: of what it writes
+  u32 value_row_bytes{};
 
   // Attention. A wave reaches up to 64 rows with one signed 32-bit offset.
   u32 max_row_stride = 1 << 25;

@@ -86,10 +86,11 @@ struct Params {
   u32 causal;
   float scale_log2;  // the softmax scale times log2(e); positive
 
-  // A pass may convert k and v. Attention is then given its results as k and v.
+  // A pass may convert k and v. Attention is then given its results as k and v. What no pass
+  // writes has a base of 0.
   Tensor k_converted, v_converted;
-  Tensor scales;     // a row is a word for one block of keys. Its base may be 0
-  Tensor smoothing;  // three 16-bit rows for each sequence and head; see quant/scales.h. Likewise
+  Tensor scales;     // a row is a word for one block of keys
+  Tensor smoothing;  // three 16-bit rows for each sequence and head; see quant/scales.h
   Descale q_descale, k_descale, v_descale;
   Format format;     // of q. The output is fp16 if q is, and otherwise bf16
   Format kv_format;  // as the caller gave them

@@ -8,9 +8,9 @@ namespace wavepair {
 
 // A key's weight is 2^((score - row_max) * scale_log2).
 struct alignas(16) RowStats {
-  float row_max;    // an unscaled score, which may lag the true maximum; finite even with no keys
+  float row_max;    // an unscaled score, which may lag the true maximum
   float row_sum;    // of the weights as rounded for P V: the output's denominator
-  float exact_sum;  // of the weights before rounding: the LSE's
+  float exact_sum;  // the LSE's. In 16 bits it is taken before that rounding
 
   // A row with no keys gives 0.
   DEVICE float normalizer() const { return row_sum == 0 ? 0 : reciprocal(row_sum); }

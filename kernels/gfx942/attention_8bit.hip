@@ -38,7 +38,7 @@ ATTENTION_KERNEL(paged_attention_fp8_exact, Hd128<Fp8Format<>, ExactP, PagedKv>)
 PASSES_FOR(bf16, __bf16)
 PASSES_FOR(fp16, _Float16)
 
-// That for bf16 is in attention_bf16.hip.
+// The combine kernel for bf16 is in attention_bf16.hip.
 EXPORT_KERNEL(combine_fp16, combine_info<Hd128Layout>(Format::kFp16)) {
   Combine<Hd128Layout>::run(params, pack_output<_Float16, Rounding::kNearestEven>);
 }

@@ -8,7 +8,8 @@
 //   waves 4-7   |      | QK 0      | softmax 0  | PV 0, QK 1 | softmax 1  | ...
 //               |      |           | load V 1   |            | load V 2   |
 //
-// A block is written to the LDS stage that both groups finished reading a barrier earlier.
+// A block is written to the LDS stage that both groups finished reading a barrier earlier. The
+// 8-bit kernels start its loads an iteration before that.
 #pragma once
 
 #include "common/config.h"

@@ -19,8 +19,8 @@ class QueryLoader {
   static_assert(kBatchLoads <= 4, "more would fill the memory queue");
   static_assert(kLoads % (2 * kBatchLoads) == 0, "FP8 queries take half of the batches");
 
-  // 16-bit queries are a RawRow. FP8 ones fill its first half, with runs of 16 bytes to a lane
-  // where those have runs of 32.
+  // 16-bit queries are a RawRow, with runs of 32 bytes to a lane. FP8 ones fill its first half,
+  // with runs of 16.
   RawRow<kHeadDim> raw;
 
   DEVICE QueryLoader(bool is_fp8, u32 row_stride, const Lane& lane) : is_fp8_(is_fp8) {

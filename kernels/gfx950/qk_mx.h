@@ -13,7 +13,7 @@ template <Format kKeys, int kDim, class Keys = MxFormat<kKeys>,
           class QueryCodes = MxFormat<Format::kMxfp6>>
 struct QkMx : QuantizedQueries<Keys, kDim, QueryCodes> {
   using QuantizedQueries<Keys, kDim, QueryCodes>::QuantizedQueries;
-  using Fragment = u32x8;  // a block for each lane, with its scale
+  using Fragment = u32x8;  // an MX vector for each lane, with its scale
   static constexpr int kSteps = kDim / 64;
   static constexpr int kReadAhead = 3;
   static constexpr int kEarlyQueryLoads = 4;  // the folded softmax needs their registers
@@ -21,9 +21,9 @@ struct QkMx : QuantizedQueries<Keys, kDim, QueryCodes> {
   static constexpr auto read = QkFp8<kDim>::read;
 
   DEVICE static f32x16 mfma(Fragment k, const auto& /*scales*/, const auto& q, int step, f32x16 s) {
-    const u32x8& block = q.pairs[step];
+    const u32x8& words = q.pairs[step];
     return mfma_scaled_32x32x64<0, Keys::kMfmaFormat, QueryCodes::kMfmaFormat>(
-        k, k[Keys::kScaleWord], block, block[QueryCodes::kScaleWord], s);
+        k, k[Keys::kScaleWord], words, words[QueryCodes::kScaleWord], s);
   }
 
   DEVICE static IdentityMap score_map(const auto& /*q*/, const auto& /*scales*/) { return {}; }

@@ -12,14 +12,14 @@ template <class Values>
 using CodesOf = Vector<u32, sizeof(Values) / 16>;
 
 // The chip's own e4m3. Descales are powers of two whose exponent is a multiple of kStep, and take
-// amax to just under the top octave that the format fills. NaN has a code, and moves no descale.
+// amax into the top kStep octaves that the format fills. NaN has a code, and moves no descale.
 template <int kStep = 1>
 struct Fp8Format {
   static constexpr Format kFormat = Format::kFp8;
 
   DEVICE static float max_of(float a, float b) { return fmax(a, b); }
 
-  // At least 2^-118, so that a caller may take up to 2^8 more from it.
+  // At least 2^-118, so that a block of zeros has one too.
   DEVICE static float descale_for(float amax) {
     const u32 scale = max(bit_cast<u32>(amax) >> 23, 16u) - kFp8TopExponent;
     return from_e8m0((scale + kStep - 1) / kStep * kStep);

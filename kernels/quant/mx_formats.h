@@ -1,5 +1,5 @@
 // OCP's microscaling formats, which only gfx950 has: MXFP6 (e2m3) and MXFP4 (e2m1). Each 32 values
-// of a row are a block, with an E8M0 scale of its own.
+// of a row are a vector, with an E8M0 scale of its own.
 #pragma once
 
 #include "common/params.h"
@@ -9,7 +9,7 @@
 
 namespace wavepair {
 
-// A block is padded to the 32 bytes that it would have in FP8, so the same loaders serve it:
+// A vector is padded to the 32 bytes that it would have in FP8, so the same loaders serve it:
 //
 //   word    0 1 2 3   4 5     6       7
 //   MXFP6   codes     codes   scale   0
@@ -33,15 +33,15 @@ struct MxFormat {
       }
     }
 
-    u32x8 block = 0;
+    u32x8 words = 0;
     if constexpr (kWhich == Format::kMxfp6) {
       const auto codes = pack_fp6(a, b, descale);
-      UNROLL for (int i = 0; i < 6; ++i) block[i] = codes[i];
+      UNROLL for (int i = 0; i < 6; ++i) words[i] = codes[i];
     } else {
-      block.lo = pack_fp4(a, b, descale);
+      words.lo = pack_fp4(a, b, descale);
     }
-    block[kScaleWord] = to_e8m0(fma(amax, 0, descale));
-    return block;
+    words[kScaleWord] = to_e8m0(fma(amax, 0, descale));
+    return words;
   }
 
  private:

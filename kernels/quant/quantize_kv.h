@@ -20,7 +20,8 @@ class QuantizeKv {
   static_assert(2 * kHeadDim <= sizeof(kZeroRow), "a row past the end is read from kZeroRow");
 
  public:
-  static constexpr KernelInfo kInfo = convert_info<Half, Config>(kBlockWaves * kLanes);
+  static constexpr KernelInfo kInfo =
+      convert_info<Half, Config>(kBlockWaves * kLanes, /*element_bytes=*/1);
 
   DEVICE static void run(const Params& params) {
     const auto [kv, block] = KvBlock::of_workgroup<kBlockN>(params);

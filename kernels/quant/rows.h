@@ -37,15 +37,15 @@ DEVICE void load_row(const Lane& lane, u64 address, RawGroup (&raw)[kGroups]) {
   }
 }
 
+// Rotating both q and k multiplies their product by 32. Q's factors take that back.
+constexpr float kRotationDescale = 1.0f / kGroupChannels;
+
 // Multiplies each channel by its factor, and then applies an orthogonal map that spreads an outlier
 // channel over all the others: a 32x32 Hadamard matrix on each of the n groups, then the reflection
 // I - (2 / n) J across groups, where J is all ones. With four groups that is a Hadamard matrix too.
 //
-// The factors are powers of two and the entries +-1, so nothing is rounded before the 8-bit format,
-// and a product q . k gains 1 / kRotationDescale, which Q's factors take back.
-constexpr float kRotationDescale = 1.0f / kGroupChannels;
-
-// `mean`, if given, is subtracted first, in fp32.
+// The factors are powers of two and the entries +-1, so nothing is rounded before the format
+// itself. `mean`, if given, takes the same map and is subtracted from the result, in fp32.
 template <class Half, int kGroups>
 DEVICE void rotate(const Lane& lane, const RawGroup (&factors)[kGroups],
                    const RawGroup (&raw)[kGroups], WideGroup (&wide)[kGroups],
@@ -91,14 +91,14 @@ DEVICE float row_amax(const WideGroup (&wide)[kGroups]) {
   return reduce_row(amax, Format::max_of);
 }
 
-// A microscaled block is the lane's share of two groups, and takes the place of their codes.
+// An MX vector is the lane's share of two groups, and takes the place of their codes.
 template <class Format, int kGroups>
 DEVICE void encode_row(const WideGroup (&wide)[kGroups], float descale,
                        CodesOf<WideGroup> (&codes)[kGroups]) {
   if constexpr (is_microscaled(Format::kFormat)) {
     UNROLL for (int i = 0; i < kGroups; i += 2) {
-      const u32x8 block = Format::encode(wide[i], wide[i + 1]);
-      codes[i] = block.lo, codes[i + 1] = block.hi;
+      const u32x8 words = Format::encode(wide[i], wide[i + 1]);
+      codes[i] = words.lo, codes[i + 1] = words.hi;
     }
   } else {
     UNROLL for (int i = 0; i < kGroups; ++i) codes[i] = Format::encode(wide[i], descale);

@@ -71,7 +71,7 @@ DEVICE u64 block_scales_address(const Params& params, const KvSequence& kv) {
 }
 
 // The rows of Params::smoothing for one sequence and head, which lie end to end.
-enum SmoothingRow : u32 { kMeanKey, kKeyFactors, kQueryFactors };
+enum SmoothingRow : u32 { kMeanKey, kKeyFactors, kQueryFactors, kSmoothingRows };
 
 DEVICE u64 smoothing_address(const Params& params, const KvSequence& kv, SmoothingRow row) {
   return params.smoothing.address(kv.sequence, kv.kv_head, row);

@@ -22,7 +22,8 @@ class Smooth {
   static constexpr KernelInfo kInfo = {.role = Role::kSmooth,
                                        .threads = kHeadDim,
                                        .dtypes = set_of(kFormatOf<Half>),
-                                       .head_dim = kHeadDim};
+                                       .head_dim = kHeadDim,
+                                       .workgroup_rows = kSmoothingRows};
 
   DEVICE static void run(const Params& params) {
     const auto kv = KvSequence::of(params, params.kv_heads.divide(workgroup_id()),

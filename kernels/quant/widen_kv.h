@@ -13,7 +13,8 @@ class WidenKv {
   static constexpr int kBlockN = Config::Layout::kBlockN;
 
  public:
-  static constexpr KernelInfo kInfo = convert_info<Half, Config>(kBlockN / kMmaSize * kLanes);
+  static constexpr KernelInfo kInfo =
+      convert_info<Half, Config>(kBlockN / kMmaSize * kLanes, sizeof(Half));
 
   DEVICE static void run(const Params& params) {
     const auto [kv, block] = KvBlock::of_workgroup<kBlockN>(params);

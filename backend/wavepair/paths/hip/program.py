@@ -18,18 +18,12 @@ MAX_GATHERED_BYTES = 1 << 29
 DESCALES = ("q_descale", "k_descale", "v_descale")
 _CONVERTED = ("k_converted", "v_converted")
 _WORKSPACE = ("partials", *_CONVERTED, "scales", "smoothing")
-_SMOOTHING_ROWS = 3  # the mean key, and the factors of K and of Q
 _PLACES = {name: n for n, name in enumerate((*Operands._fields, "lse", *_WORKSPACE))}
 
 
-def converted_row_bytes(quantize: Kernel) -> tuple[int, int]:
-    """Of K and of V. The microscaled formats are padded to a byte for each value."""
-    size = 1 if quantize.pv == "fp8" else 2
-    return size * quantize.head_dim, size * quantize.head_dim_v
-
-
 def keys_per_gather(quantize: Kernel, call: Call) -> int:
-    return MAX_GATHERED_BYTES // (call.kv_heads * sum(converted_row_bytes(quantize)))
+    row_bytes = quantize.key_row_bytes + quantize.value_row_bytes
+    return MAX_GATHERED_BYTES // (call.kv_heads * row_bytes)
 
 
 def sequences_per_gather(quantize: Kernel, call: Call) -> int:
@@ -41,10 +35,11 @@ def quantized_bytes(kernels: Kernels, call: Call, rows: int) -> dict[str, int]:
     if kernels.quantize is None:
         return {}
     blocks = rows // kernels.quantize.block_keys + call.batch  # each may end in a partial block
-    k, v = converted_row_bytes(kernels.quantize)
+    k, v = kernels.quantize.key_row_bytes, kernels.quantize.value_row_bytes
     sizes = {"k_converted": rows * k, "v_converted": rows * v, "scales": 4 * blocks}
     if kernels.smooth:
-        sizes["smoothing"] = call.batch * _SMOOTHING_ROWS * call.head_dim * call.dtype.itemsize
+        smoothing_rows = call.batch * kernels.smooth.workgroup_rows
+        sizes["smoothing"] = smoothing_rows * call.head_dim * call.dtype.itemsize
     return {name: size * call.kv_heads for name, size in sizes.items()}
 
 
@@ -130,15 +125,15 @@ class Program:
             return params.tensor(_address(name), strides, rows)
 
         fields = fields | {name: fields[name] | {"rows": rows} for name in ("k", "v")}
-        for name, size in zip(_CONVERTED, converted_row_bytes(kernel), strict=True):
-            fields[name] = buffer(name, rows, size)
+        fields["k_converted"] = buffer("k_converted", rows, kernel.key_row_bytes)
+        fields["v_converted"] = buffer("v_converted", rows, kernel.value_row_bytes)
         fields["scales"] = buffer("scales", blocks, 4, packed_stride=4)
         fields["rotates"] = call.precision.rotate
         fields["removes_mean"] = call.precision.removes_mean_key
         if smooth := self._kernels.smooth:
-            row_bytes = call.head_dim * call.dtype.itemsize
-            sequence_bytes = call.kv_heads * _SMOOTHING_ROWS * row_bytes
-            fields["smoothing"] = buffer("smoothing", _SMOOTHING_ROWS, row_bytes, sequence_bytes)
+            own_rows, row_bytes = smooth.workgroup_rows, call.head_dim * call.dtype.itemsize
+            sequence_bytes = call.kv_heads * own_rows * row_bytes
+            fields["smoothing"] = buffer("smoothing", own_rows, row_bytes, sequence_bytes)
             self._add(smooth, call.batch * call.kv_heads, fields, "smoothing")
         self._add(kernel, batch * call.kv_heads * blocks, fields, *_CONVERTED, "scales")
 
