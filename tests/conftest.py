@@ -46,6 +46,14 @@ def fresh_process(request, monkeypatch):
     dispatcher.forget()
 
 
+@pytest.fixture(autouse=True)
+def shared_gpu():
+    """Tests run side by side on one GPU, so a process keeps no large test's memory."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def served_by():
     """`with served_by(hip=2):` asserts that exactly those calls ran inside."""

@@ -1,4 +1,4 @@
-"""Times whole public calls beside PyTorch's fastest attention, and measures their error.
+"""Times whole public calls beside cuDNN and FlashAttention-4, and measures their error.
 
 Run from the repository's root: `python -m benchmarks.gpu.speed`.
 """
@@ -30,6 +30,7 @@ SHAPES = (
     "1x32x16384,kv_heads=8,causal",
     "4x32x2048,kv_heads=8,causal",
 )
+PEERS = ("sdpa", "sdpa cudnn", "flash-attn 4")  # SDPA's flash backend is far behind these
 DEVICE = torch.device("cuda", 0)
 
 
@@ -58,7 +59,7 @@ def main() -> None:
                 real_operands(call, layers) if kind == "real" else samples.operands(call, DEVICE)
             )
             results[shape] = measure(call, operands, options.seconds)
-        print(f"\n{kind} inputs: TFLOP/s, speed over the peer, spread, relative error")
+        print(f"\n{kind} inputs: TFLOP/s, speed over the faster peer, spread, relative error")
         print(render(results), flush=True)
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
@@ -105,8 +106,9 @@ def measure(call: Call, operands: Operands, seconds: float) -> dict[str, dict[st
         context = partial(mock.patch.dict, os.environ, WAVEPAIR_PATH="triton", **settings)
         return Contender(name, partial(attend, precision=precision), context)
 
+    rivals = [x.contender for x in peers.installed(call, operands) if x.contender.name in PEERS]
     contenders = [
-        peers.installed(call, operands)[0].contender,
+        *rivals,
         ours("16-bit", "native"),
         ours("FP8 lean", "fp8", WAVEPAIR_FP8_P="lean"),
         ours("FP8 exact", "fp8", WAVEPAIR_FP8_P="exact"),
@@ -114,10 +116,11 @@ def measure(call: Call, operands: Operands, seconds: float) -> dict[str, dict[st
     judge = scoring.judge(call, operands)
     errors = {each.name: judge(each) for each in contenders}
     times = timing.interleaved(contenders, seconds, torch.cuda.synchronize)
+    fastest = min(times[each.name].microseconds for each in rivals)
     return {
         name: {
             "tflops": scoring.operations(call) / time.microseconds / 1e6,
-            "speed": times[contenders[0].name].microseconds / time.microseconds,
+            "speed": fastest / time.microseconds,
             "spread": time.spread,
             "error": errors[name],
         }

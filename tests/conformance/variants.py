@@ -23,9 +23,9 @@ GUARDED = "corrupt lengths cause no access outside the tensors"
 KV_SPLITS, EIGHT_BIT, QUANTIZES, FP8_Q, FP8_KV = "splits", "8-bit", "quantizes", "FP8 Q", "FP8 KV"
 
 HIP = {PAGED, LSE, EMPTY_ROWS, GUARDED}
-TRITON = HIP | {WINDOW, SOFTCAP}
-UNPAGED = TRITON - {PAGED}
-TORCH = TRITON | {ALIBI, ANY_SCALE, SINKS, KEY_MASK, SEQUSED_K}
+TRITON = HIP | {WINDOW, SOFTCAP, SINKS, KEY_MASK, SEQUSED_K}
+UNPAGED = TRITON - {PAGED, SEQUSED_K}
+TORCH = TRITON | {ALIBI, ANY_SCALE}
 AITER = {PAGED, LSE, WINDOW, SOFTCAP, ALIBI, SINKS}
 
 
@@ -94,6 +94,7 @@ VARIANTS = [
     Variant("triton", ("sm_90",), UNPAGED, BF16, None, "fp8", settings=EXACT_P, brief=True),
     Variant("triton", WITH_FP8, TRITON, FP8, brief=True),
     Variant("triton", WITH_FP8, TRITON, BF16, FP8, brief=True),
+    Variant("triton", ("sm_90",), TRITON, BF16, FP8, "fp8"),
     Variant("torch", ANY, TORCH, BF16),
     Variant("torch", ANY, TORCH, FP32, head_dims=(72, 40), brief=True),
     Variant("torch", ANY, TORCH, FP8, brief=True),

@@ -65,6 +65,13 @@ def test_tensors_beyond_32_bits(attend, long):
     assert sampled_error(attend(q, k, k), q, k, k, heads=slice(-1, None)) < attend.tolerance
 
 
+def test_more_heads_than_a_grid_axis_holds(attend):
+    q, k, v = normal(3, 1, 40, 66_000, 128)
+    out = attend(q, k, v)
+    for heads in (slice(64), slice(-1000, None)):
+        assert sampled_error(out, q, k, v, heads=heads) < attend.tolerance
+
+
 def test_extra_memory_grows_linearly(attend):
     def peak(tokens):
         inputs = normal(3, 1, tokens, 4, 128)

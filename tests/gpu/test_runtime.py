@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import wavepair
+from tests.gpu.conftest import Attention
 from tests.support.reference import attention, normal_inputs, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -110,6 +111,19 @@ def test_no_length_compiles_anything(attend, monkeypatch):
         inputs = q[:, :length], k[:, : 1001 - length], v[:, : 1001 - length]
         exact = attention(*inputs, causal=True)[0]
         assert relative_error(attend(*inputs, causal=True), exact) < 1.5 * attend.tolerance
+
+
+@pytest.mark.parametrize("precision", ["native", "fp8"])
+def test_the_public_launcher_gives_the_same_bits(precision, monkeypatch):
+    """It turns integers that equal 1 into constants, so most sizes here do."""
+    monkeypatch.setenv("WAVEPAIR_PATH", "triton")
+    launch = pytest.importorskip("wavepair.paths.triton.launch")
+    attend = Attention(precision, varlen=True)
+    inputs = normal_inputs(1, 3000, device="cuda")
+    private = attend(*inputs)
+    monkeypatch.setattr(launch, "_private_works", False)
+    monkeypatch.setattr(launch.Kernel, "_launch", launch.Kernel._launch_first)
+    assert torch.equal(attend(*inputs), private)
 
 
 def test_eight_processes_start_at_once_without_a_writable_cache(tmp_path):

@@ -15,7 +15,8 @@ RACECHECK = pytest.param(
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", RACECHECK, "synccheck", "initcheck"])
-def test_the_sanitizer_finds_nothing(tool):
+@pytest.mark.parametrize("precision", ["native", "fp8"])
+def test_the_sanitizer_finds_nothing(tool, precision):
     settings = {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that each tensor's bounds are known
         "WAVEPAIR_PATH": "triton",
@@ -23,10 +24,10 @@ def test_the_sanitizer_finds_nothing(tool):
     }
     sanitizer = "compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "5"
     finished = subprocess.run(
-        [*sanitizer, sys.executable, "-m", "tests.gpu.every_kernel"],
+        [*sanitizer, sys.executable, "-m", "tests.gpu.every_kernel", precision],
         env={**os.environ, **settings},
         capture_output=True,
         text=True,
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "{'triton': 7}" in finished.stdout
+    assert "{'triton': 3}" in finished.stdout

@@ -19,7 +19,8 @@ from wavepair.paths.triton import tiles
 def calls(arch):
     """Between them they reach every branch of every kernel."""
     q, k, v = normal_inputs(9, 20, heads=2, kv_heads=1)
-    yield "causal", (q, k, v), {"causal": True, "return_lse": True}
+    extras = {"sinks": torch.zeros(2), "key_mask": torch.ones(1, 20, dtype=torch.bool)}
+    yield "causal", (q, k, v), {"causal": True, "return_lse": True, **extras}
     yield (
         "64, fp16, window",
         normal_inputs(9, 20, dim=64, dtype=torch.half),
@@ -32,12 +33,15 @@ def calls(arch):
     varlen = {"cu_seqlens_q": starts([9]), "cu_seqlens_k": starts([20])}
     varlen |= {"max_seqlen_q": 9, "max_seqlen_k": 20, "causal": True}
     *pools, table = paged(k[0], v[0], [20], 16)
-    yield "paged", (q[0], *pools), {**varlen, "block_table": table}
+    yield "paged", (q[0], *pools), {**varlen, "block_table": table, "seqused_k": starts([20])[1:]}
     if fp8 := tiles.fp8_dtype(Chip(arch)):
         yield "FP8", (q, k, v), {"precision": "fp8"}
         yield "FP8, varlen", (q[0], k[0], v[0]), {**varlen, "precision": "fp8"}
         cache = {"block_table": table, "k_descale": torch.ones(1), "v_descale": torch.ones(1)}
         yield "FP8 cache", (q[0], *(x.to(fp8) for x in pools)), {**varlen, **cache}
+        if arch == "sm_90":
+            options = {**varlen, **cache, "precision": "fp8", "window_size": (5, 0)}
+            yield "FP8 from a cache", (q[0], *(x.to(fp8) for x in pools)), options
 
 
 def describe(binary):

@@ -10,7 +10,8 @@ from triton.backends.compiler import GPUTarget
 
 from wavepair.api.request import Request
 from wavepair.core.devices import Chip
-from wavepair.paths.triton import kernels, launch
+from wavepair.paths import triton as path
+from wavepair.paths.triton import launch
 
 TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
@@ -32,7 +33,7 @@ def launches(arch, q, k, v, **options):
         recorded.append((kernel, programs, arguments))
 
     with mock.patch.object(launch.Kernel, "launch", record):
-        return kernels.run(call, request.operands(call, None)), recorded
+        return path.plan(call).run(request.operands(call, None)), recorded
 
 
 def compiled(arch, q, k, v, **options):

@@ -14,11 +14,12 @@ import torch
 import cdnasim
 from tests.triton_path import offline
 from wavepair.core import memory, settings
-from wavepair.paths.triton import launch
+from wavepair.paths.triton import kernels, launch
 
 _WRITTEN = {
     "_attend": {"out", "lse"},
-    "_quantize": {"q8", "k8", "v8", "q_descale", "k_descale", "v_descale"},
+    "_smooth": {"smoothing"},
+    "_quantize": {"q8", "k8", "v8", "q_descale", "k_descale", "v_descale", "q_bias"},
 }
 _builds = {}
 
@@ -28,7 +29,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.option.arch or launch.INTERPRETED:
+    if not config.option.arch or kernels.INTERPRETED:
         raise pytest.UsageError("the simulated builds need --arch, and TRITON_INTERPRET unset")
 
 
@@ -70,7 +71,8 @@ def _simulate(arch, kernel, device, programs, *arguments):
         for x in argument if isinstance(argument, tuple) else [argument]:
             if isinstance(x, torch.Tensor):
                 if written := name in _WRITTEN[entry.name]:
-                    x.fill_(torch.nan)  # recycled memory could hold the right answer
+                    # Recycled memory could hold the right answer.
+                    x.fill_(torch.nan if x.is_floating_point() else -128)
                 buffers.append(cdnasim.Buffer(x.data_ptr(), memory.span_bytes(x), written))
                 values.append(x.data_ptr())
             elif x is not None:

@@ -28,18 +28,17 @@ def in_a_compiling_process(module, *arguments):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_variant_compiles_and_fits(arch):
     report = json.loads(in_a_compiling_process("tests.triton_path.builds", arch))
-    assert len(report) == 8
+    assert len(report) == 8 + (arch == "sm_90")
     for call, kernels in report.items():
-        attention = kernels[-1]
+        (attention,) = (kernel for kernel in kernels if kernel["name"].endswith("attend"))
         assert all(kernel["shared"] <= SHARED_BYTES[arch] for kernel in kernels), call
         assert attention["matrix"], call
         in_fp8 = any(FP8_MATRIX[arch] in opcode for opcode in attention["matrix"])
-        assert in_fp8 == (call in ("FP8", "FP8, varlen")), call
+        assert in_fp8 == (call in ("FP8", "FP8, varlen", "FP8 from a cache")), call
         assert attention["spilled"] <= (256 if arch == "sm_90" else 0), call
-    if arch == "sm_90":
-        for call in ("causal", "FP8"):
-            assert report[call][-1]["name"] == "attend", "not the Hopper kernel"
-            assert report[call][-1]["waits per MMA"] < 0.3, "ptxas serialised the MMAs"
+        if arch == "sm_90" and (in_fp8 or call in ("causal", "paged")):
+            assert attention["name"] == "attend", f"{call}: not the Hopper kernel"
+            assert attention["waits per MMA"] < 0.3, f"{call}: ptxas serialised the MMAs"
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])

@@ -15,6 +15,7 @@ def test_the_rotation_can_be_turned_off(on_triton, device, monkeypatch):
     q, k, v = (x.mul(2).round().clamp(-7, 7).div(2) for x in normal_inputs(64, 200, device=device))
     exact = attention(q, k, v)[1]
     errors = {}
+    monkeypatch.setenv("WAVEPAIR_FP8_P", "exact")
     for rotate in ("on", "off"):
         monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", rotate)
         errors[rotate] = (on_triton(q, k, v, return_lse=True, **FP8)[1] - exact).abs().mean()

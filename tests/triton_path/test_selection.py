@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -76,35 +77,46 @@ def test_head_dims_that_are_no_power_of_two(interpreted, dim, dim_v):
 
 @pytest.mark.parametrize("fault", ["import", "compile"])
 def test_the_portable_kernel_stands_in_for_hopper(monkeypatch, caplog, fault):
-    def refuse(*arguments):
-        raise launch.CompileError("no such builtin")
+    class Launcher(Mock):
+        name = "hopper"
 
-    broken = None if fault == "import" else SimpleNamespace(Plan=lambda *arguments: refuse)
+    launcher = Launcher(side_effect=launch.CompileError("no such builtin"))
+    broken = None if fault == "import" else SimpleNamespace(Launcher=lambda call: launcher)
     monkeypatch.delattr(path, "hopper", raising=False)
     monkeypatch.setitem(sys.modules, f"{path.__name__}.hopper", broken)
     monkeypatch.setattr(kernels, "INTERPRETED", False)
     monkeypatch.setattr(kernels, "_hopper_failed", False)
-    kernels._plan.cache_clear()
     _, ((kernel, _, _),) = offline.launches("sm_90", *normal_inputs(9, 9))
-    kernels._plan.cache_clear()
     assert kernel.function.__name__ == "_attend"
     assert "using the portable Triton kernel" in caplog.text
+    assert choice("sm_90", return_lse=True).kernel.startswith("portable")
 
 
-def test_hopper_leaves_unrotated_fp8_to_the_portable_kernel(monkeypatch, caplog):
-    hopper = SimpleNamespace(Plan=lambda *arguments: lambda *tensors: "Hopper's")
-    monkeypatch.setattr(path, "hopper", hopper, raising=False)
-    monkeypatch.setattr(kernels, "INTERPRETED", False)
-    inputs = normal_inputs(9, 9)
-    kernels._plan.cache_clear()
-    rotated, _ = offline.launches("sm_90", *inputs, precision="fp8")
-    monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
-    native, _ = offline.launches("sm_90", *inputs)
-    _, unrotated = offline.launches("sm_90", *inputs, precision="fp8")
-    kernels._plan.cache_clear()
-    assert rotated == native == "Hopper's"
-    assert [kernel.function.__name__ for kernel, _, _ in unrotated] == ["_quantize", "_attend"]
-    assert caplog.text.count("not the Hopper one: it has no WAVEPAIR_FP8_ROTATE=off") == 1
+@pytest.mark.parametrize("error", [ImportError, AttributeError, TypeError])
+def test_the_public_launcher_stands_in_for_a_private_one_that_moved(monkeypatch, caplog, error):
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "_private_works", True)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(launch.Kernel, "_private_launcher", Mock(side_effect=error))
+    function = MagicMock()
+    for _ in range(2):
+        launch.Kernel(function, "variant", num_warps=2).launch(torch.device("cuda", 0), 5, 7)
+    function.__getitem__.assert_called_with((5,))
+    assert function[5].call_args_list == [((7, "variant"), {"num_warps": 2})] * 2
+    assert launch.Kernel._private_launcher.call_count == 1
+    assert caplog.text.count("using the public one") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"softmax_scale": 3e38}, "overflows"),
+        ({"softmax_scale": 1e30, "softcap": 1e-30}, "beyond the range"),
+        ({"softmax_scale": 1e-30, "softcap": 1e29}, "beyond the range"),
+    ],
+)
+def test_scalars_that_the_kernels_cannot_form_are_declined(options, reason):
+    assert reason in choice("sm_90", **options).declined["triton"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +137,7 @@ def test_an_ignored_setting_is_said_once(monkeypatch, caplog, variable, ignored,
 @pytest.mark.parametrize(
     ("arch", "precision", "axis", "longest"),
     [("gfx942", "native", "q", 1 << 18), ("gfx942", "fp8", "k", 1 << 17),
-     ("sm_90", "native", "q", 1 << 26)],
+     ("sm_80", "native", "q", 1 << 25)],
 )  # fmt: skip
 def test_a_grid_that_cannot_be_launched_is_declined(arch, precision, axis, longest):
     x = torch.empty(4096, 64, 128, dtype=torch.bfloat16, device="meta")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,6 +36,8 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
         Peer(peer(name, _sdpa)._replace(context=partial(sdpa_kernel, allowed)))
         for name, allowed in backends.items()
     ]
+    if call.chip.is_nvidia_gpu and has_flash_attention_4():
+        peers.append(Peer(peer("flash-attn 4", _flash_attention_4)))
     if call.chip.is_amd_gpu and aiter.why_absent() is None:
         peers += [
             Peer(peer("aiter v3", _aiter_v3), takes_rounding=True),
@@ -47,6 +49,16 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
             Peer(peer("aiter v4 mxfp4/fp8", _aiter_v4, "MXFP4", None), "mxfp4"),
         ]
     return peers
+
+
+def has_flash_attention_4() -> bool:
+    """It shares the package `flash_attn` with earlier versions, so its distribution tells."""
+    return any(metadata.distributions(name="flash-attn-4"))
+
+
+def _flash_attention_4(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    attend = import_module("flash_attn.cute").flash_attn_func
+    return attend(q, k, v, softmax_scale=call.scale, causal=call.causal)[0]
 
 
 def _sdpa(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

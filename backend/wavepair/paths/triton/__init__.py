@@ -3,16 +3,16 @@
 Triton is imported only when a call reaches this path.
 """
 
+import math
 import os
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 
-from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result
+from wavepair.core.call import FP8_DTYPES, Call, Feature
 from wavepair.core.devices import Chip
-from wavepair.core.plan import FunctionPlan, Plan, Refusal
+from wavepair.core.plan import Plan, Refusal
 from wavepair.paths.triton import tiles
 
 _OLDEST_TRITON = (3, 6)
@@ -27,23 +27,20 @@ features = frozenset(
         Feature.SOFTCAP,
         Feature.FP8,
         Feature.FP8_INPUTS,
+        Feature.SINKS,
+        Feature.KEY_MASK,
+        Feature.SEQUSED_K,
     }
 )
 
 
 def plan(call: Call) -> Plan | Refusal:
-    refusal = _why_not_types(call) or _why_not_grid(call) or _why_no_triton()
-    hopper = (
-        (call.chip.arch, call.head_dim, call.head_dim_v) == ("sm_90", 128, 128)
-        and not call.lacks(Feature.CAUSAL, Feature.GQA, Feature.FP8)
-        and call.precision.rotate == call.precision.reduced
-    )
-    kernel = f"{'hopper' if hopper else 'portable'} {kernel_name(call)}"
-    return refusal or FunctionPlan(kernel, partial(run, call))
+    if refusal := _why_not_types(call) or _why_not_scalars(call) or _why_no_triton():
+        return refusal
+    from wavepair.paths.triton import kernels
 
-
-def run(call: Call, operands: Operands) -> Result:
-    return _runner()(call, operands)
+    refusal = None if kernels.suits_hopper(call) else _why_not_grid(call)  # it is persistent
+    return refusal or kernels.Plan(call, kernel_name(call))
 
 
 def kernel_name(call: Call) -> str:
@@ -53,15 +50,12 @@ def kernel_name(call: Call) -> str:
 
 
 def trials(sample: Call) -> list[Call]:
-    """These kernels do not smooth, so their sample has nothing that needs it."""
-    return [sample._replace(precision=sample.precision._replace(smooth_k=False))]
-
-
-@cache
-def _runner() -> Callable[[Call, Operands], Result]:
+    """The Hopper kernel splits the long rows of a varlen call, which are then combined."""
     from wavepair.paths.triton import kernels
 
-    return kernels.run
+    if sample.varlen and kernels.suits_hopper(sample):
+        return [sample, sample._replace(batch=1, seqlen_q=13, seqlen_k=2099)]
+    return [sample]
 
 
 def check_chip(chip: Chip) -> Refusal | None:
@@ -90,6 +84,18 @@ def _why_not_types(call: Call) -> str | None:
             return f"FP8 on {call.chip.arch} is {native}, not {call.kv_dtype}"
         if call.page_size and not fp8_inputs:
             return "precision='fp8' does not quantize a paged cache"
+        if Feature.SEQUSED_K in call.extras and not fp8_inputs:  # sequences may share rows
+            return "precision='fp8' does not quantize a cache that is read by seqused_k"
+    return None
+
+
+def _why_not_scalars(call: Call) -> str | None:
+    """The kernels form these two in fp32."""
+    limits = torch.finfo(torch.float32)
+    if call.scale * math.log2(math.e) >= limits.max:
+        return "softmax_scale overflows fp32 in base 2"
+    if call.softcap and not limits.tiny <= call.scale / call.softcap < limits.max:
+        return "softmax_scale / softcap is beyond the range of fp32"
     return None
 
 

@@ -1,69 +1,85 @@
-"""Aligns a call's tensors, and gives it to the kernel that suits it."""
+"""Gives a call to the kernel that suits it, and aligns its tensors."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import Protocol
 
 from torch import Tensor
 
 from wavepair.core import memory, stats
-from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_output
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_output
+from wavepair.core.plan import BuildError
 from wavepair.paths.triton import portable
-from wavepair.paths.triton.launch import CompileError, Strides
+from wavepair.paths.triton.launch import CompileError
 from wavepair.paths.triton.numerics import INTERPRETED
-
-_NOT_HOPPER = "using the portable Triton kernel, not the Hopper one"
 
 _hopper_failed = False
 
 
-def run(call: Call, operands: Operands) -> Result:
-    q, k, v = operands[:3]
-    out = empty_output(call, operands)
-    unrotated = False
-    if call.precision.reduced and call.kv_dtype not in FP8_DTYPES:  # the keys get quantized
-        unrotated = not call.precision.rotate
-        if call.precision.smooth_k:
+class Launcher(Protocol):
+    """One kernel's launches for one `Call`."""
+
+    name: str
+    workspace_bytes: int
+
+    def __call__(self, operands: Operands, out: Tensor) -> Result:
+        """Every row of q, k, v and out is aligned."""
+
+
+class Plan:
+    cycles = None
+
+    def __init__(self, call: Call, variant: str) -> None:
+        self._call, self._launch = call, _launcher(call)
+        self.kernel = f"{self._launch.name} {variant}"
+        self.workspace_bytes = self._launch.workspace_bytes
+        self._itemsizes = call.dtype.itemsize, call.kv_dtype.itemsize, call.kv_dtype.itemsize, 2
+
+    def run(self, operands: Operands) -> Result:
+        if _hopper_failed and self._launch.name == "hopper":
+            raise BuildError("Triton cannot compile it")  # so that the call is routed again
+        if self._call.precision.smooth_k:
             stats.warn_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
-    plan = _plan(call, unrotated, q.stride(), k.stride(), v.stride(), out.stride())
-    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
-    if plan is None or addresses % memory.ALIGNMENT:
-        q, k, v = map(memory.aligned, (q, k, v))
-        kept = out if memory.is_aligned(out) else out.new_empty(out.shape)
-        return run(call, Operands(q, k, v, kept, *operands[4:]))
-    try:
-        return plan(operands, out)
-    except CompileError as error:
-        if unrotated or not _suits_hopper(call):
-            raise
-        _give_up_hopper(error)
-        return run(call, operands)
+        (q, k, v), out = operands[:3], empty_output(self._call, operands)
+        addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
+        strides = q.stride(), k.stride(), v.stride(), out.stride()
+        if addresses % memory.ALIGNMENT or not _keep_alignment(strides, self._itemsizes):
+            operands = operands._replace(
+                q=memory.aligned(q), k=memory.aligned(k), v=memory.aligned(v)
+            )
+            out = out if memory.is_aligned(out) else out.new_empty(out.shape)
+        try:
+            return self._launch(operands, out)
+        except CompileError as error:
+            if self._launch.name != "hopper":
+                raise
+            _give_up_hopper(error)
+            return portable.Launcher(self._call)(operands, out)
 
 
 @lru_cache(maxsize=4096)
-def _plan(
-    call: Call, unrotated: bool, *strides: Strides
-) -> Callable[[Operands, Tensor], Result] | None:
-    """For the strides of q, k, v and out. None if any leaves a row unaligned."""
-    sizes = call.dtype.itemsize, call.kv_dtype.itemsize, call.kv_dtype.itemsize, 2
-    if not all(map(memory.keeps_alignment, strides, sizes)):
-        return None
-    if _suits_hopper(call) and unrotated:
-        stats.warn_once(f"{_NOT_HOPPER}: it has no WAVEPAIR_FP8_ROTATE=off")
-    elif _suits_hopper(call):
+def _keep_alignment(strides: tuple[tuple[int, ...], ...], itemsizes: tuple[int, ...]) -> bool:
+    return all(map(memory.keeps_alignment, strides, itemsizes))
+
+
+def _launcher(call: Call) -> Launcher:
+    if suits_hopper(call):
         try:
             from wavepair.paths.triton import hopper
         except (ImportError, AttributeError) as error:
             _give_up_hopper(error)
         else:
-            return hopper.Plan(call, *strides)
-    return partial(portable.run, call)
+            return hopper.Launcher(call)
+    return portable.Launcher(call)
 
 
-def _suits_hopper(call: Call) -> bool:
+def suits_hopper(call: Call) -> bool:
+    """It multiplies an FP8 cache as it is, so only if the caller has asked for 8-bit products."""
     return (
         call.chip.arch == "sm_90"
         and call.head_dim == call.head_dim_v == 128
-        and call.lacks(Feature.CAUSAL, Feature.GQA, Feature.FP8) is None
+        and call.softcap == 0
+        and call.dtype not in FP8_DTYPES
+        and (call.precision.reduced or call.kv_dtype not in FP8_DTYPES)
         and not (INTERPRETED or _hopper_failed)
     )
 
@@ -72,5 +88,4 @@ def _give_up_hopper(error: Exception) -> None:
     """Gluon is experimental, and a later Triton may change it."""
     global _hopper_failed
     _hopper_failed = True
-    _plan.cache_clear()
-    stats.warn_once(f"{_NOT_HOPPER}: {error}")
+    stats.warn_once(f"using the portable Triton kernel, not the Hopper one: {error}")

@@ -26,6 +26,7 @@ TRITON_DTYPES = {
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.float8_e4m3fnuz: tl.float8e4b8,
     torch.int32: tl.int32,
+    torch.uint8: tl.uint8,
 }
 _TORCH_DTYPES = {theirs.name: ours for ours, theirs in TRITON_DTYPES.items()}
 _TORCH_DTYPES["fp8e5"] = torch.float8_e4m3fnuz  # the interpreter lacks it, so E5M2 stands in
@@ -42,6 +43,13 @@ def interpret(function: Any, programs: int, arguments: tuple[Any, ...]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # the kernels rely on Inf and NaN
         function[(programs,)](*map(disguised, arguments))
+
+
+@triton.jit
+def add_sink(lse: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """The share of a row's softmax that a sink leaves to the keys, and the LSE with the sink."""
+    gap = tl.where(sink == lse, 0.0, sink - lse)  # both may be -inf
+    return 1 / (1 + tl.exp(gap)), tl.maximum(lse, sink) + tl.log(1 + tl.exp(-tl.abs(gap)))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The portable kernel: online softmax in plain Triton, for AMD, NVIDIA and the interpreter."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 
 import torch
 import triton
@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from wavepair.core import stats
-from wavepair.core.call import FP8_DTYPES, TOKEN_LIMIT, Call, Operands, Result, empty_lse
-from wavepair.paths.triton import quantize, tiles
-from wavepair.paths.triton.launch import Constants, Kernel, Pages, Rows, Table, rows
-from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, convert, dot, steps
-from wavepair.paths.triton.sequences import extent, head_of, load_rows
+from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_lse
+from wavepair.paths.triton import arguments, quantize, tiles
+from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table, rows
+from wavepair.paths.triton.launch import Constants, Kernel
+from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, add_sink, convert, dot, steps
+from wavepair.paths.triton.sequences import head_of, load_rows, span_of, unmasked
 
 _DESCALE_BLOCK = tl.constexpr(tiles.BLOCK)
 
@@ -37,41 +38,38 @@ class _Variant(Constants):
     xcds: int
 
 
-def run(call: Call, operands: Operands, out: Tensor) -> Result:
-    tensors = list(operands[:3])
-    descales = [
-        None if x is None else Table(x, x.stride(0), x.stride(1), 0)
-        for x in (operands.q_descale, operands.k_descale, operands.v_descale)
-    ]
-    kernel, matrix_dtype, tile_rows = _plan(call)
-    if matrix_dtype in FP8_DTYPES and call.precision.p == "lean":
-        stats.warn_once("the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact")
-    if matrix_dtype != call.dtype:
-        quantized = quantize.quantize(call, operands, matrix_dtype, call.kv_dtype in FP8_DTYPES)
-        for at, (data, descale) in enumerate(quantized):
-            tensors[at], descales[at] = data, Table(descale, *descale.stride())
-    lse = empty_lse(operands.q) if call.return_lse else None
-    left, right = call.window[0], 0 if call.causal else call.window[1]
-    kernel.launch(
-        out.device, call.batch * call.heads * -(-call.seqlen_q // tile_rows),
-        *map(rows, tensors), rows(out), *descales,
-        None if lse is None else Table(lse, 0 if call.varlen else lse.stride(0), lse.stride(-2), 1),
-        operands.cu_seqlens_q, operands.cu_seqlens_k, _pages(call, operands),
-        call.seqlen_q, call.heads, call.group,
-        float(call.scale), float(call.softcap), left, right,
-    )  # fmt: skip
-    return Result(out, lse)
+class Launcher:
+    name = "portable"
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._kernel, self._matrix_dtype, tile_rows = _choose(call)
+        self._programs = call.all_heads * -(-call.seqlen_q // tile_rows)
+        self.workspace_bytes = quantize.most_bytes(call) if self._matrix_dtype != call.dtype else 0
+
+    def __call__(self, operands: Operands, out: Tensor) -> Result:
+        call, tensors = self._call, list(operands[:3])
+        given = operands.q_descale, operands.k_descale, operands.v_descale
+        descales = list(map(arguments.table, given))
+        problem, key_mask = arguments.problem(call, operands), arguments.key_mask(operands)
+        if self._matrix_dtype in FP8_DTYPES and call.precision.p == "lean":
+            stats.warn_once(
+                "the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact"
+            )
+        if self._matrix_dtype != call.dtype:
+            quantized = quantize.quantize(call, operands, problem, key_mask, self._matrix_dtype)
+            for at, (data, descale) in enumerate(quantized):
+                tensors[at], descales[at] = data, Table(descale, *descale.stride())
+        lse = empty_lse(operands.q) if call.return_lse else None
+        self._kernel.launch(
+            out.device, self._programs, problem, *map(rows, tensors), rows(out), *descales,
+            arguments.lse(lse), arguments.sinks(operands), key_mask, arguments.pages(operands),
+            call.seqlen_q, float(call.softcap),
+        )  # fmt: skip
+        return Result(out, lse)
 
 
-def _pages(call: Call, operands: Operands) -> Pages | None:
-    if (table := operands.block_table) is None:
-        return None
-    keys = min(table.shape[1] * call.page_size, TOKEN_LIMIT - 1)
-    return Pages(table, table.stride(0), keys, operands.k.shape[0])
-
-
-@lru_cache(maxsize=4096)
-def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
+def _choose(call: Call) -> tuple[Kernel, torch.dtype, int]:
     """The kernel, the type that it multiplies in, and the rows of its tile."""
     dtype = (call.precision.reduced and tiles.fp8_dtype(call.chip)) or call.dtype
     tile = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
@@ -80,7 +78,17 @@ def _plan(call: Call) -> tuple[Kernel, torch.dtype, int]:
     if side:  # a narrow rest would take another opcode, and LLVM omits the wait between the two
         lead = triton.next_power_of_2(call.head_dim)
     variant = _Variant(
-        str((call.dtype, call.kv_dtype, dtype, call.varlen, call.page_size > 0, call.return_lse)),
+        str(
+            (
+                call.dtype,
+                call.kv_dtype,
+                dtype,
+                call.varlen,
+                call.page_size > 0,
+                call.return_lse,
+                sorted(call.extras),
+            )
+        ),
         tile.rows,
         tile.keys,
         call.head_dim,
@@ -110,36 +118,35 @@ def _kernel(variant: _Variant, tile: tiles.Tile, matrix_side: int | None) -> Ker
 
 @triton.jit
 def _attend(
-    q: Rows, k: Rows, v: Rows, out: Rows,
-    q_descale: Table, k_descale: Table, v_descale: Table, lse: Table,
-    starts_q: tl.tensor, starts_k: tl.tensor, pages: Pages,
-    max_len_q: int, heads: int, group: int,
-    scale: float, softcap: float, left: int, right: int, variant: tl.constexpr,
+    problem: Problem, q: Rows, k: Rows, v: Rows, out: Rows,
+    q_descale: Table, k_descale: Table, v_descale: Table, lse: Table, sinks: Table,
+    key_mask: Table, pages: Pages, max_seqlen_q: int, softcap: float, variant: tl.constexpr,
 ) -> None:  # fmt: skip
+    heads, group, scale = problem.heads, problem.group, problem.scale
+    left, right = problem.left, problem.right
     job = _job(variant.xcds)
-    row_tiles = tl.cdiv(max_len_q, variant.rows)
+    row_tiles = tl.cdiv(max_seqlen_q, variant.rows)
     sequence, head = job // row_tiles // heads, job // row_tiles % heads
     first_row = (row_tiles - 1 - job % row_tiles) * variant.rows  # the longest causal tile first
-    first_q, len_q = extent(starts_q, sequence, q.tokens)
-    first_k, len_k = extent(starts_k, sequence, k.tokens if pages is None else 2**31 - 1)
-    if pages is not None:
-        len_k = tl.minimum(len_k, pages.keys)
+    first_q, seqlen_q, first_k, seqlen_k = span_of(problem, sequence, pages is not None)
     if variant.quantized:  # only as far as max_seqlen_k
-        len_k = tl.minimum(len_k, k_descale.head.to(tl.int32) * _DESCALE_BLOCK)
-    if first_row >= len_q:
+        seqlen_k = tl.minimum(seqlen_k, tl.cast(k_descale.head, tl.int32) * _DESCALE_BLOCK)
+    if first_row >= seqlen_q:
         return
 
     row = first_row + tl.arange(0, variant.rows)
     token = (first_q + row).to(tl.int64)
     q_rows = head_of(q, sequence, head) + token * q.token
-    q_lead = load_rows(q_rows, row < len_q, 0, variant.lead, variant.dim)
+    q_lead = load_rows(q_rows, row < seqlen_q, 0, variant.lead, variant.dim)
     q_rest = q_lead
     if variant.rest:
-        q_rest = load_rows(q_rows, row < len_q, variant.lead, variant.rest, variant.dim)
+        q_rest = load_rows(q_rows, row < seqlen_q, variant.lead, variant.rest, variant.dim)
     q_unit = _descale(q_descale, sequence, head, first_row)
 
-    diagonal = first_row + (len_k - len_q)  # the key that the first row lines up with
-    start, inner_start, inner_end, end = _key_ranges(diagonal, len_k, left, right, variant)
+    diagonal = first_row + (seqlen_k - seqlen_q)  # the key that the first row lines up with
+    start, inner_start, inner_end, end = _key_ranges(diagonal, seqlen_k, left, right, variant)
+    if key_mask is not None:  # every step is masked
+        inner_end = inner_start
     inner = inner_end - inner_start
     to_logit = softcap if variant.softcap else scale
     acc = tl.zeros([variant.rows, variant.width_v], tl.float32)
@@ -152,9 +159,10 @@ def _attend(
         ):
             first_key = tl.where(step < inner_start, step, step + inner) if masked else step
             key = first_key + tl.arange(0, variant.keys)
-            present = key < len_k
+            present = key < seqlen_k
             if variant.left:  # a cache may have freed what lies left of the window
                 present &= key >= diagonal - left
+            present = unmasked(key_mask, sequence, key, present)
             k_rows, v_rows = _locate(k, v, pages, sequence, head // group, first_k, key, present)
             scores = _scores(q_lead, q_rest, k_rows, present if masked else None, variant)
             if k_descale is not None:
@@ -171,18 +179,22 @@ def _attend(
                 _descale(v_descale, sequence, head // group, first_key), variant,
             )  # fmt: skip
 
-    acc *= (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    factor = 1.0 / tl.where(total == 0, 1.0, total)
+    row_lse = top * to_logit + (tl.log2(total) - variant.lift) * LN_2
+    if sinks is not None:
+        share, row_lse = add_sink(row_lse, tl.load(head_of(sinks, sequence, head)))
+        factor *= share
+    acc *= factor[:, None]
     if not variant.fp8:
         acc *= _descale(v_descale, sequence, head // group, 0)
     channel = tl.arange(0, variant.width_v)[None, :]
     tl.store(
         head_of(out, sequence, head) + token[:, None] * out.token + channel,
         convert(acc, out.base.dtype.element_ty),
-        (row < len_q)[:, None] & (channel < variant.dim_v),
+        (row < seqlen_q)[:, None] & (channel < variant.dim_v),
     )
     if lse is not None:
-        row_lse = top * to_logit + (tl.log2(total) - variant.lift) * LN_2
-        tl.store(head_of(lse, sequence, head) + token, row_lse, row < len_q)
+        tl.store(head_of(lse, sequence, head) + token, row_lse, row < seqlen_q)
 
 
 @triton.jit
@@ -197,13 +209,17 @@ def _job(xcds: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _key_ranges(
-    diagonal: tl.tensor, len_k: tl.tensor, left: tl.tensor, right: tl.tensor, variant: tl.constexpr
+    diagonal: tl.tensor,
+    seqlen_k: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    variant: tl.constexpr,
 ) -> tl.tuple:
     """The keys that some row sees, and within them the whole steps that every row sees."""
-    start, inner_start, inner_end, end = 0, 0, len_k, len_k
+    start, inner_start, inner_end, end = 0, 0, seqlen_k, seqlen_k
     if variant.right:
-        end = tl.maximum(tl.minimum(diagonal + variant.rows, len_k - right) + right, 0)
-        inner_end = tl.maximum(tl.minimum(diagonal + 1, len_k - right) + right, 0)
+        end = tl.maximum(tl.minimum(diagonal + variant.rows, seqlen_k - right) + right, 0)
+        inner_end = tl.maximum(tl.minimum(diagonal + 1, seqlen_k - right) + right, 0)
     inner_end = inner_end // variant.keys * variant.keys
     if variant.left:
         start = tl.maximum(diagonal - left, 0) // variant.keys * variant.keys
@@ -222,9 +238,9 @@ def _locate(
     if pages is None:
         page, slot = sequence, first + key
     else:
-        entry = pages.base + sequence.to(tl.int64) * pages.stride + key // k.tokens
+        entry = pages.base + sequence.to(tl.int64) * pages.stride + key // pages.size
         page = tl.minimum(tl.maximum(tl.load(entry, present, 0), 0), pages.pool - 1)
-        slot = key % k.tokens
+        slot = key % pages.size
     slot = slot.to(tl.int64)
     return head_of(k, page, head) + slot * k.token, head_of(v, page, head) + slot * v.token
 

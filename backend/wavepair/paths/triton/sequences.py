@@ -1,17 +1,61 @@
 """Device code that finds a sequence in batched, packed or paged memory."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
+from wavepair.paths.triton.arguments import Problem
+
+
+class Span(NamedTuple):
+    """One sequence's first rows and its lengths."""
+
+    start_q: Any
+    seqlen_q: Any
+    start_k: Any
+    seqlen_k: Any
+
 
 @triton.jit
-def extent(starts: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """A sequence's first token and its length, within `tokens` even if `starts` is corrupt."""
-    first, length = 0, tokens
-    if starts is not None:
-        first = tl.minimum(tl.maximum(tl.load(starts + sequence), 0), tokens)
-        length = tl.minimum(tl.maximum(tl.load(starts + sequence + 1), first), tokens) - first
-    return first, length
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def span_of(problem: Problem, sequence: tl.tensor, paged: tl.constexpr) -> Span:
+    """It lies within the tensors even if the lengths on the device are corrupt."""
+    start_q, seqlen_q = _extent(problem.cu_seqlens_q, sequence, problem.seqlen_q)
+    if problem.seqused_k is not None:
+        start_k = (
+            0 if paged else clamp(tl.load(problem.cu_seqlens_k + sequence), 0, problem.seqlen_k)
+        )
+        seqlen_k = clamp(tl.load(problem.seqused_k + sequence), 0, problem.seqlen_k - start_k)
+    else:
+        rows = 2**31 - 1 if paged else problem.seqlen_k
+        start_k, seqlen_k = _extent(problem.cu_seqlens_k, sequence, rows)
+        seqlen_k = tl.minimum(seqlen_k, problem.seqlen_k)
+    return Span(start_q, seqlen_q, start_k, seqlen_k)
+
+
+@triton.jit
+def _extent(cu_seqlens: tl.tensor, sequence: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    start, length = 0, rows
+    if cu_seqlens is not None:
+        start = clamp(tl.load(cu_seqlens + sequence), 0, rows)
+        length = clamp(tl.load(cu_seqlens + sequence + 1), start, rows) - start
+    return start, length
+
+
+@triton.jit
+def unmasked(
+    key_mask: tl.tuple, sequence: tl.tensor, key: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """Of the keys that are `present`, those that `key_mask`, if there is one, lets be seen."""
+    if key_mask is not None:
+        flags = key_mask.base + sequence.to(tl.int64) * key_mask.batch
+        present &= tl.load(flags + key.to(tl.int64) * key_mask.entry, present, 0) != 0
+    return present
 
 
 @triton.jit

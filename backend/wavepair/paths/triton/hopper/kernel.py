@@ -1,64 +1,86 @@
-"""The Hopper kernel: two warp groups take turns on the matrix unit, and two warps move data.
+"""The Hopper kernel: one persistent program for each multiprocessor, with specialised warps.
 
-    group 0   QK(j+1) PV(j) | softmax(j+1)  | QK(j+2) PV(j+1) | softmax(j+2)
-    group 1   softmax(j)    | QK(j+1) PV(j) | softmax(j+1)    | QK(j+2) PV(j+1)
+Two consumer warp groups ping-pong on the tensor cores:
 
-The turns run on from tile to tile: at a seam, a tile's first QK goes with the last tile's last PV.
-The first seam has no PV to do and the last has no QK; each does it anyway, and drops the result.
+    consumer 0   QK(j+1) PV(j) | softmax(j+1)  | QK(j+2) PV(j+1) | softmax(j+2)
+    consumer 1   softmax(j)    | QK(j+1) PV(j) | softmax(j+1)    | QK(j+2) PV(j+1)
+
+The steps run on from tile to tile: a tile's first QK goes with the previous tile's last PV. A
+program's first step has no PV to do and its last has no QK; each does it anyway, and drops it.
+The other warps are in `scheduler` and `producer`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table
 from wavepair.paths.triton.hopper import fp8, native, ptx
-from wavepair.paths.triton.hopper.group import Group
-from wavepair.paths.triton.hopper.layouts import DIM, KEYS
-from wavepair.paths.triton.hopper.schedule import Problem
-from wavepair.paths.triton.hopper.transfers import Shared, allocate, stream_keys, trade_rows
-from wavepair.paths.triton.launch import Rows
-from wavepair.paths.triton.quantize import FIRST_BLOCK
+from wavepair.paths.triton.hopper.consumer import Consumer
+from wavepair.paths.triton.hopper.producer import load_kv, load_q_store_out, relay
+from wavepair.paths.triton.hopper.scheduler import schedule
+from wavepair.paths.triton.hopper.shared import Shared, allocate
+from wavepair.paths.triton.quantize import unpack_blocks
 
 _FIRST, _SECOND = gl.constexpr(0), gl.constexpr(1)
+_K, _V = gl.constexpr(False), gl.constexpr(True)
 
 
 @gluon.jit
 def attend(
-    q: Rows, out: Rows, k: Rows, v: Rows, lse: gl.tensor, len_q: int, len_k: int, batch: int,
-    heads: int, group: int, tiles: int, scale: float, variant: gl.constexpr,
+    problem: Problem, q: Rows, k: Rows, v: Rows, k_descale: Table, v_descale: Table, pages: Pages,
+    key_mask: Table, mask_bits: gl.tensor, work: gl.tensor, partials: gl.tensor, out: Rows,
+    lse: Table, sinks: Table, variant: gl.constexpr,
 ) -> None:  # fmt: skip
-    """In FP8, k is the buffer of a `BlockQuantizer`, and v is None."""
-    problem = Problem(len_q, len_k, batch, heads, group, tiles, scale)
+    """If the call quantized K and V, k is the buffer of the `BlockQuantizer`, and v is None."""
     shared = allocate(variant)
-    if variant.fp8:
-        rows = 2 * KEYS * gl.cdiv(len_k, KEYS)
-        head = rows.to(gl.int64) * DIM
-        keys = Rows(k + FIRST_BLOCK, head * (heads // group), gl.to_tensor(DIM), head, rows)
-        descales = (keys.base + keys.batch * batch).to(gl.pointer_type(gl.float32))
+    if variant.quantized:
+        keys, values, k_units, v_units = unpack_blocks(k, problem)
     else:
-        keys = k
-        descales: gl.constexpr = None  # type: ignore[no-redef]
-    gl.warp_specialize(
-        [
-            (_compute, (problem, shared, lse, descales, _FIRST, variant)),
-            (_compute, (problem, shared, lse, descales, _SECOND, variant)),
-            (stream_keys, (problem, shared, keys, v, variant)),
-            (trade_rows, (problem, shared, q, out, variant)),
-        ],
-        [4, 1, 1],  # the warps of all but the first, and then their registers
-        [240, 24, 24],
-    )
+        keys, values, k_units, v_units = k, v, k_descale, v_descale
+    tensors = lse, sinks, mask_bits, partials, k_units, v_units
+    if variant.relayed:
+        gl.warp_specialize(
+            [
+                (_consume, (problem, shared, tensors, _FIRST, variant)),
+                (_consume, (problem, shared, tensors, _SECOND, variant)),
+                (load_kv, (shared, keys, pages, key_mask, _K, variant)),
+                (load_kv, (shared, values, pages, key_mask, _V, variant)),
+                (load_q_store_out, (shared, q, out, variant)),
+                (schedule, (problem, shared, work, variant)),
+                (relay, (shared, variant)),
+            ],
+            variant.warps,
+            variant.registers,
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (problem, shared, tensors, _FIRST, variant)),
+                (_consume, (problem, shared, tensors, _SECOND, variant)),
+                (load_kv, (shared, keys, pages, key_mask, _K, variant)),
+                (load_kv, (shared, values, pages, key_mask, _V, variant)),
+                (load_q_store_out, (shared, q, out, variant)),
+                (schedule, (problem, shared, work, variant)),
+            ],
+            variant.warps,
+            variant.registers,
+        )
 
 
 @gluon.jit
-def _compute(
-    problem: Problem, shared: Shared, lse: gl.tensor, descales: gl.tensor, index: gl.constexpr,
-    variant: gl.constexpr,
-) -> None:  # fmt: skip
-    if index == _SECOND:
+def _consume(
+    problem: Problem, shared: Shared, tensors: gl.tuple, half: gl.constexpr, variant: gl.constexpr
+) -> None:
+    lse, sinks, bits, partials, k_descale, v_descale = tensors
+    if half == _SECOND:
         ptx.give_turn(_FIRST)
     if variant.fp8:
-        fp8.compute(Group(problem, shared, index, variant), lse, descales)
+        fp8.mainloop(
+            Consumer(problem, shared, lse, sinks, bits, partials, half, variant),
+            k_descale,
+            v_descale,
+        )
     else:
-        native.compute(Group(problem, shared, index, variant), lse)
-    if index == _FIRST:
+        native.mainloop(Consumer(problem, shared, lse, sinks, bits, partials, half, variant))
+    if half == _FIRST:
         ptx.await_turn(_FIRST)  # so that no barrier is left half entered

@@ -1,5 +1,6 @@
 """The Hopper kernel's block sizes, and how a warp group holds a block in its registers."""
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -48,3 +49,31 @@ def per_row(x: gl.tensor, block: gl.tensor) -> gl.tensor:
 def even_and_odd(x: gl.tensor) -> gl.tuple:
     """Of its columns. A thread holds both of each pair."""
     return gl.split(x.reshape([ROWS, x.shape[1] // 2, 2]))
+
+
+@gluon.constexpr_function
+def lanes(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.constexpr_function
+def gathering(dtype: gl.dtype) -> gl.BlockedLayout:
+    """Of 8 rows that two warps copy, 16 bytes to a thread and 128 to a row."""
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [2, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def transposing(warps: int) -> gl.DistributedLinearLayout:
+    """Of [key, pair of FP8 channels] after `ldmatrix.trans`: keys 2t, 2t + 1, 2t + 8 and 2t + 9."""
+    keys = [[16 << bit, 0] for bit in range(warps.bit_length() - 1)]
+    registers = [[1, 0], [8, 0], *keys, [0, 8], [0, 16], [0, 32]]
+    by_warp = [registers.pop() for _ in keys]
+    by_lane = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout(registers, by_lane, by_warp, [], [16 * warps, 64])
+
+
+@triton.jit
+def token_and_head(row: gl.tensor, half: gl.tensor, pack: gl.constexpr) -> gl.tuple:
+    """Of a consumer's row, counted from the tile's first. Its rows are [pack, tokens]."""
+    tokens: gl.constexpr = ROWS // pack
+    return half * tokens + row % tokens, row // tokens

@@ -83,6 +83,20 @@ def max_in_word(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def mask_halves(word: gl.tensor, keep_low: gl.tensor, keep_high: gl.tensor) -> gl.tensor:
+    """Each fp16 whose flag is 0 becomes -inf."""
+    return gl.inline_asm_elementwise(
+        """{ .reg .pred low, high;
+        setp.eq.b32 low, $2, 0;
+        setp.eq.b32 high, $3, 0;
+        mov.b32 $0, $1;
+        @low prmt.b32 $0, $0, 0xfc00, 0x3254;
+        @high prmt.b32 $0, $0, 0xfc00, 0x5410; }""",
+        "=r,r,r,r", [word, keep_low, keep_high], gl.int32, True, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
 def exp2_of_line(x: gl.tensor, slope: gl.tensor, bias: gl.tensor) -> gl.tensor:
     """2^(x * slope + bias), all in words of fp16."""
     return gl.inline_asm_elementwise(
@@ -120,3 +134,48 @@ def to_fp8(a: gl.tensor, b: gl.tensor) -> gl.tensor:
         mov.b32 $0, {low, high}; }""",
         "=r,r,r", [a, b], gl.int32, True, 1,
     )  # fmt: skip
+
+
+@gluon.jit
+def low_bits(count: gl.tensor) -> gl.tensor:
+    """A word with so many of its lowest bits set: all of them, from 32 on."""
+    code: gl.constexpr = "bmsk.clamp.b32 $0, 0, $1;"
+    return gl.inline_asm_elementwise(code, "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def even_then_odd_bytes(x: gl.tensor) -> gl.tensor:
+    """Of every four 16-bit values that a thread holds."""
+    code: gl.constexpr = "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;"
+    return gl.inline_asm_elementwise(code, "=&r,=r,r,r", [x], gl.int16, True, 4)
+
+
+@gluon.jit
+def lane_id() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def read_lane(x: gl.tensor, lane: gl.constexpr) -> gl.tensor:
+    """Of a vector with one int32 in each lane."""
+    index = gl.arange(0, x.shape[0], x.type.layout)
+    return gl.max(gl.gather(x, gl.full([1], lane, gl.int32, index.type.layout), 0), 0)
+
+
+@gluon.jit
+def shuffle_in_eights(x: gl.tensor, lane: gl.constexpr) -> gl.tensor:
+    """The int64 of that one among each eight lanes."""
+    return gl.inline_asm_elementwise(
+        """{ .reg .b32 low, high;
+        mov.b64 {low, high}, $1;
+        shfl.sync.idx.b32 low, low, $2, 0x181f, 0xffffffff;
+        shfl.sync.idx.b32 high, high, $2, 0x181f, 0xffffffff;
+        mov.b64 $0, {low, high}; }""",
+        "=l,l,r", [x, lane], gl.int64, False, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def wait_for_previous_kernel() -> None:
+    """A kernel with a programmatic dependent launch starts before the previous one has ended."""
+    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
