@@ -110,8 +110,9 @@ def measure(call: Call, operands: Operands, seconds: float) -> dict[str, dict[st
     contenders = [
         *rivals,
         ours("16-bit", "native"),
-        ours("FP8 lean", "fp8", WAVEPAIR_FP8_P="lean"),
-        ours("FP8 exact", "fp8", WAVEPAIR_FP8_P="exact"),
+        ours("INT8", "int8"),
+        ours("FP8", "fp8"),
+        ours("FP8, exact P", "fp8", WAVEPAIR_FP8_P="exact"),
     ]
     judge = scoring.judge(call, operands)
     errors = {each.name: judge(each) for each in contenders}

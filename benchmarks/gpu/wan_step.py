@@ -53,6 +53,7 @@ def main() -> None:
     timed = [
         Contender("PyTorch's default", step),
         Contender("wavepair", step, ours("native")),
+        Contender("wavepair INT8", step, ours("int8")),
         Contender("wavepair FP8", step, ours("fp8")),
     ]
     untimed = [

@@ -271,10 +271,10 @@ def test_on_a_gpu_the_check_leaves_no_trace(own_path, monkeypatch, served_by):
 @pytest.mark.gpu
 def test_on_a_gpu_a_wrong_kernel_is_disabled(own_path, monkeypatch, caplog):
     name, inputs = own_path
-    path = paths.load(name)
-    right = path.run
-    monkeypatch.setattr(path, "run", lambda *both: Result(right(*both).out.roll(1, -1), None))
-    monkeypatch.setattr(dispatcher.routing, "rules", list)
+    plan = type(paths.plan(name, Request(*inputs).describe()))
+    right = plan.run
+    monkeypatch.setattr(plan, "run", lambda *both: Result(right(*both).out.roll(1, -1), None))
+    monkeypatch.setattr("wavepair.dispatch.routing.rules", list)
     before = wavepair.stats().get(name)
     assert_right(inputs)
     assert wavepair.stats().get(name) == before and "SELF-CHECK FAILED" in caplog.text

@@ -1,7 +1,6 @@
 """Checks that need a real GPU. They use only the public functions, so they serve any GPU."""
 
 import pytest
-import torch
 
 import wavepair
 from tests.support.ragged import starts
@@ -13,7 +12,7 @@ class Attention:
 
     def __init__(self, precision, varlen):
         self.precision, self.varlen = precision, varlen
-        self.tolerance = 0.08 if precision == "fp8" else 4e-3
+        self.tolerance = {"native": 4e-3, "int8": 0.06, "fp8": 0.08}[precision]
         self._starts = {}
 
     def __call__(self, q, k, v, **options):
@@ -40,7 +39,7 @@ def path(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["native", "fp8"])
+@pytest.fixture(params=["native", "int8", "fp8"])
 def precision(request, path):
     inputs = normal_inputs(8, 8, device="cuda")
     if declined := wavepair.explain(*inputs, precision=request.param).declined:
@@ -50,5 +49,4 @@ def precision(request, path):
 
 @pytest.fixture(params=["batched", "varlen"])
 def attend(request, precision):
-    yield Attention(precision, request.param == "varlen")
-    torch.cuda.empty_cache()
+    return Attention(precision, request.param == "varlen")

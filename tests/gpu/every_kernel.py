@@ -22,7 +22,8 @@ precision = sys.argv[1]
 # More tiles than an H100 has multiprocessors, so that programs go from one tile to the next.
 q, k, v = normal_inputs(300, 333, batch=2, heads=24, kv_heads=6, device="cuda")
 key_mask = (torch.arange(333, device="cuda") % 3 > 0).repeat(2, 1)
-wavepair.flash_attn_func(q, k, v, causal=True, key_mask=key_mask, precision=precision)
+batched = "int8" if precision == "fp8" else precision
+wavepair.flash_attn_func(q, k, v, causal=True, key_mask=key_mask, precision=batched)
 
 # The long sequence is split along its keys.
 q_lengths, k_lengths = [9, 0, 141], [2000, 3, 130]

@@ -45,7 +45,7 @@ def test_long_sums_do_not_stall(attend):
 def test_the_lse_of_long_rows(precision):
     q, (k, v) = normal(1, 64, 2, 128), normal(2, 1, 131072, 2, 128)
     _, lse = wavepair.flash_attn_func(q, k, v, precision=precision, return_lse=True)
-    assert (lse - attention(q, k, v)[1]).abs().max() < (0.03 if precision == "fp8" else 1e-4)
+    assert (lse - attention(q, k, v)[1]).abs().max() < (1e-4 if precision == "native" else 0.03)
 
 
 def test_views_beyond_32_bits(attend):

@@ -19,8 +19,9 @@ pytestmark = [
 ]
 
 HEADS, KV_HEADS = 8, 2
-# Page size and precision. With FP8, packed keys are quantized and a paged cache is FP8 already.
+# Page size and precision. In 8 bits, packed keys are quantized and a paged cache is FP8 already.
 FORMS = [(0, "native"), (0, "fp8"), (16, "native"), (16, "fp8"), (1, "native"), (1, "fp8")]
+INT8 = (0, "int8")
 BATCHES = [
     ([300, 1, 0, 211], [300, 4000, 9, 500]),
     ([2, 3, 5, 7], [9000, 1, 2500, 0]),  # the keys get split
@@ -59,12 +60,12 @@ def attend(**arguments):
 
 def check(result, exact, precision):
     rows = len(exact[0])
-    assert relative_error(result[0][:rows], exact[0]) < (0.065 if precision == "fp8" else 3e-3)
-    limit = 0.2 if precision == "fp8" else 1e-4
+    assert relative_error(result[0][:rows], exact[0]) < (3e-3 if precision == "native" else 0.065)
+    limit = 1e-4 if precision == "native" else 0.2
     torch.testing.assert_close(result[1][:, :rows].double(), exact[1], rtol=1e-5, atol=limit)
 
 
-@pytest.mark.parametrize(("page_size", "precision"), FORMS)
+@pytest.mark.parametrize(("page_size", "precision"), [*FORMS, INT8])
 def test_a_graph_replays_with_other_lengths_and_pages(page_size, precision):
     held, _ = batch([150] * 4, [9000] * 4, page_size, precision)
     held["max_seqlen_q"] = 300

@@ -36,7 +36,8 @@ def calls(arch):
     yield "paged", (q[0], *pools), {**varlen, "block_table": table, "seqused_k": starts([20])[1:]}
     if fp8 := tiles.fp8_dtype(Chip(arch)):
         yield "FP8", (q, k, v), {"precision": "fp8"}
-        yield "FP8, varlen", (q[0], k[0], v[0]), {**varlen, "precision": "fp8"}
+        yield "FP8, varlen", (q[0], k[0], v[0]), {**varlen, "precision": "fp8", "return_lse": True}
+        yield "INT8", (q, k, v), {"precision": "int8", "key_mask": extras["key_mask"]}
         cache = {"block_table": table, "k_descale": torch.ones(1), "v_descale": torch.ones(1)}
         yield "FP8 cache", (q[0], *(x.to(fp8) for x in pools)), {**varlen, **cache}
         if arch == "sm_90":
@@ -50,7 +51,7 @@ def describe(binary):
         "name": binary.name,
         "shared": binary.metadata.shared,
         "spilled": offline.spilled_bytes(binary),
-        "matrix": sorted(set(re.findall(r"v_mfma\w+|\b[HQ]G?MMA\S+", code))),
+        "matrix": sorted(set(re.findall(r"v_mfma\w+|\b[HIQ]G?MMA\S+", code))),
         # ptxas waits after every MMA if it cannot prove that they may overlap.
         "waits per MMA": code.count("WARPGROUP.DEPBAR") / max(code.count("GMMA."), 1),
     }

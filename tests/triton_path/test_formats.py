@@ -22,6 +22,38 @@ def test_the_rotation_can_be_turned_off(on_triton, device, monkeypatch):
     assert errors["off"] < 0.7 * errors["on"]
 
 
+def biased(device):
+    q, k, v = normal_inputs(20, 300, device=device)
+    k[..., 9] += 200
+    return q, k, v
+
+
+def test_the_mean_key_can_be_kept(on_triton, device, monkeypatch):
+    q, k, v = biased(device)
+    errors = {}
+    for choice in ("remove", "keep"):
+        monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", choice)
+        errors[choice] = relative_error(on_triton(q, k, v, **FP8), attention(q, k, v)[0])
+    assert errors["remove"] < QUANTIZED < errors["keep"]
+
+
+def test_the_mean_key_is_that_of_the_few_keys_that_are_seen(on_triton, device):
+    q, k, v = biased(device)
+    key_mask = (torch.arange(300, device=device) % 37 == 5)[None]
+    exact = attention(q, k, v, key_mask=key_mask)[0]
+    k[~key_mask] = -500
+    assert relative_error(on_triton(q, k, v, key_mask=key_mask, **FP8), exact) < QUANTIZED
+
+
+@pytest.mark.parametrize("option", ["softcap", "sinks"])
+def test_what_depends_on_whole_logits_gets_the_mean_key_back(on_triton, device, option):
+    q, k, v = normal_inputs(20, 300, device=device)
+    q[..., 9], k[..., 9] = 1, k[..., 9] + 40
+    options = {option: 4.0 if option == "softcap" else torch.full([1], 9.0, device=device)}
+    exact = attention(q, k, v, **options)[0]
+    assert relative_error(on_triton(q, k, v, **options, **FP8), exact) < QUANTIZED
+
+
 @pytest.mark.parametrize(
     ("dim", "dim_v", "dtype"),
     [
@@ -37,6 +69,8 @@ def test_head_dims(on_triton, device, dim, dim_v, dtype):
     exact = attention(q, k, v)[0]
     assert relative_error(on_triton(q, k, v), exact) < (3e-3 if dtype == torch.bfloat16 else 4e-4)
     assert relative_error(on_triton(q, k, v, **FP8), exact) < QUANTIZED
+    if dim == 96:
+        assert relative_error(on_triton(q, k, v, precision="int8"), exact) < 0.045
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,15 @@ from tests.triton_path import offline
 from wavepair.api.request import Request
 from wavepair.core.devices import Chip
 from wavepair.dispatch import dispatcher
+from wavepair.dispatch.choice import Baseline
 from wavepair.paths import triton as path
 from wavepair.paths.triton import kernels, launch
 
 
-def choice(arch, len_q=4096, len_k=4096, dim=128, dtype=torch.bfloat16, **options):
+def choice(arch, len_q=4096, len_k=4096, dim=128, dtype=torch.bfloat16, baseline=None, **options):
     q, k = (torch.empty(1, n, 8, dim, dtype=dtype, device="meta") for n in (len_q, len_k))
     call = Request(q, k, k, **options).describe()._replace(chip=Chip(arch, 132))
-    return dispatcher.explain(call, None)
+    return dispatcher.explain(call, None, baseline)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,52 @@ def test_what_stays(arch, options):
     assert choice(arch, **options).path == "triton"
 
 
+@pytest.fixture
+def install_hopper(monkeypatch):
+    """Takes a stand-in for its launcher, since the interpreter cannot load the Hopper kernel."""
+
+    def install(launcher):
+        module = launcher and SimpleNamespace(Launcher=lambda call: launcher)
+        monkeypatch.delattr(path, "hopper", raising=False)
+        monkeypatch.setitem(sys.modules, f"{path.__name__}.hopper", module)
+        monkeypatch.setattr(kernels, "INTERPRETED", False)
+        monkeypatch.setattr(kernels, "_hopper_failed", False)
+
+    return install
+
+
+class Hopper(Mock):
+    name = "hopper"
+
+
+@pytest.mark.parametrize(
+    ("options", "served_by"),
+    [
+        ({"len_q": 1024, "len_k": 1024}, "framework"),
+        ({"softcap": 30.0}, "framework"),  # the portable kernel
+        ({"len_q": 16}, "triton"),
+        ({"len_q": 2048, "len_k": 2048}, "triton"),
+    ],
+)
+def test_what_a_plugin_hands_back(install_hopper, options, served_by):
+    install_hopper(Hopper())
+    assert choice("sm_90", baseline=Baseline(None), causal=True, **options).path == served_by
+
+
+@pytest.mark.parametrize(
+    ("asked", "options", "precision"),
+    [
+        ("int8", {}, "int8"),
+        ("mxfp6", {}, "fp8"),
+        ("int8", {"len_q": 256}, "native"),
+        ("fp8", {"len_q": 1024, "len_k": 1024, "causal": True}, "native"),
+    ],
+)
+def test_hopper_quantizes_only_where_that_pays(install_hopper, asked, options, precision):
+    install_hopper(Hopper())
+    assert choice("sm_90", precision=asked, **options).precision == precision
+
+
 def test_a_chip_without_fp8_computes_in_16_bits():
     chosen = choice("gfx90a", precision="fp8")
     assert (chosen.path, chosen.precision) == ("triton", "native")
@@ -76,16 +123,9 @@ def test_head_dims_that_are_no_power_of_two(interpreted, dim, dim_v):
 
 
 @pytest.mark.parametrize("fault", ["import", "compile"])
-def test_the_portable_kernel_stands_in_for_hopper(monkeypatch, caplog, fault):
-    class Launcher(Mock):
-        name = "hopper"
-
-    launcher = Launcher(side_effect=launch.CompileError("no such builtin"))
-    broken = None if fault == "import" else SimpleNamespace(Launcher=lambda call: launcher)
-    monkeypatch.delattr(path, "hopper", raising=False)
-    monkeypatch.setitem(sys.modules, f"{path.__name__}.hopper", broken)
-    monkeypatch.setattr(kernels, "INTERPRETED", False)
-    monkeypatch.setattr(kernels, "_hopper_failed", False)
+def test_the_portable_kernel_stands_in_for_hopper(install_hopper, caplog, fault):
+    error = launch.CompileError("no such builtin")
+    install_hopper(None if fault == "import" else Hopper(side_effect=error))
     _, ((kernel, _, _),) = offline.launches("sm_90", *normal_inputs(9, 9))
     assert kernel.function.__name__ == "_attend"
     assert "using the portable Triton kernel" in caplog.text
@@ -119,19 +159,15 @@ def test_scalars_that_the_kernels_cannot_form_are_declined(options, reason):
     assert reason in choice("sm_90", **options).declined["triton"]
 
 
-@pytest.mark.parametrize(
-    ("variable", "ignored", "honoured"),
-    [("WAVEPAIR_FP8_MEAN_KEY", "remove", "keep"), ("WAVEPAIR_FP8_P", "lean", "exact")],
-)
-def test_an_ignored_setting_is_said_once(monkeypatch, caplog, variable, ignored, honoured):
+def test_an_ignored_setting_is_said_once(monkeypatch, caplog):
     inputs = normal_inputs(9, 9)
-    for value, precision in (("", "fp8"), (honoured, "fp8"), (ignored, "native")):
-        monkeypatch.setenv(variable, value)
+    for value, precision in (("", "fp8"), ("exact", "fp8"), ("lean", "native")):
+        monkeypatch.setenv("WAVEPAIR_FP8_P", value)
         offline.launches("gfx942", *inputs, precision=precision)
     assert not caplog.text
     for _ in range(2):
         offline.launches("gfx942", *inputs, precision="fp8")
-    assert caplog.text.count(f"ignores {variable}={ignored}") == 1
+    assert caplog.text.count("ignores WAVEPAIR_FP8_P=lean") == 1
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ features = frozenset(
         Feature.WINDOW,
         Feature.SOFTCAP,
         Feature.FP8,
+        Feature.INT8,
         Feature.FP8_INPUTS,
         Feature.SINKS,
         Feature.KEY_MASK,
@@ -82,10 +83,13 @@ def _why_not_types(call: Call) -> str | None:
             return f"no FP8 on {call.chip.arch}"
         if fp8_inputs and call.kv_dtype != native:
             return f"FP8 on {call.chip.arch} is {native}, not {call.kv_dtype}"
+        asked = f"precision={call.precision.name!r}"
+        if fp8_inputs and call.precision.qk == "int8":
+            return f"{asked} does not quantize keys that are FP8 already"
         if call.page_size and not fp8_inputs:
-            return "precision='fp8' does not quantize a paged cache"
+            return f"{asked} does not quantize a paged cache"
         if Feature.SEQUSED_K in call.extras and not fp8_inputs:  # sequences may share rows
-            return "precision='fp8' does not quantize a cache that is read by seqused_k"
+            return f"{asked} does not quantize a cache that is read by seqused_k"
     return None
 
 

@@ -37,8 +37,6 @@ class Plan:
     def run(self, operands: Operands) -> Result:
         if _hopper_failed and self._launch.name == "hopper":
             raise BuildError("Triton cannot compile it")  # so that the call is routed again
-        if self._call.precision.smooth_k:
-            stats.warn_once("the Triton path ignores WAVEPAIR_FP8_MEAN_KEY=remove")
         (q, k, v), out = operands[:3], empty_output(self._call, operands)
         addresses = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr()
         strides = q.stride(), k.stride(), v.stride(), out.stride()

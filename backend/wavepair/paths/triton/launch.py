@@ -161,7 +161,7 @@ def _type_of(x: Any) -> Any:
     if x is None:
         return "constexpr"
     if isinstance(x, Tensor):
-        return f"*{TRITON_DTYPES[x.dtype].name}".replace("int32", "i32").replace("uint8", "u8")
+        return f"*{TRITON_DTYPES[x.dtype].name}".replace("uint", "u").replace("int", "i")
     if isinstance(x, Rows | Table):
         return type(x)(_type_of(x.base), "i64", "i64", "i64")
     if isinstance(x, Pages):

@@ -26,6 +26,7 @@ TRITON_DTYPES = {
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.float8_e4m3fnuz: tl.float8e4b8,
     torch.int32: tl.int32,
+    torch.int8: tl.int8,
     torch.uint8: tl.uint8,
 }
 _TORCH_DTYPES = {theirs.name: ours for ours, theirs in TRITON_DTYPES.items()}
@@ -59,7 +60,7 @@ def _convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a, b, acc)
+    return tl.dot(a, b, acc, out_dtype=tl.int32 if a.dtype == tl.int8 else tl.float32)
 
 
 def _interpreted_convert(x: tl.tensor, dtype: tl.dtype) -> tl.tensor:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from wavepair.core import stats
 from wavepair.core.call import FP8_DTYPES, Call, Operands, Result, empty_lse
-from wavepair.paths.triton import arguments, quantize, tiles
+from wavepair.paths.triton import arguments, tiles
 from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table, rows
+from wavepair.paths.triton.formats import top_exponent
 from wavepair.paths.triton.launch import Constants, Kernel
 from wavepair.paths.triton.numerics import INF, LN_2, LOG2_E, add_sink, convert, dot, steps
+from wavepair.paths.triton.quantize import Quantizer
 from wavepair.paths.triton.sequences import head_of, load_rows, span_of, unmasked
 
 _DESCALE_BLOCK = tl.constexpr(tiles.BLOCK)
@@ -29,7 +31,7 @@ class _Variant(Constants):
     rest: int
     dim_v: int
     width_v: int
-    fp8: bool  # both products
+    fp8: bool  # PV, and QK unless that is INT8
     quantized: bool  # K and V, by this call
     lift: int  # P is scaled by 2^lift, towards the top of its format's range
     left: bool
@@ -45,10 +47,12 @@ class Launcher:
         self._call = call
         self._kernel, self._matrix_dtype, tile_rows = _choose(call)
         self._programs = call.all_heads * -(-call.seqlen_q // tile_rows)
-        self.workspace_bytes = quantize.most_bytes(call) if self._matrix_dtype != call.dtype else 0
+        quantizes = self._matrix_dtype != call.dtype
+        self._quantize = Quantizer(call, self._matrix_dtype) if quantizes else None
+        self.workspace_bytes = self._quantize.most_bytes if self._quantize else 0
 
     def __call__(self, operands: Operands, out: Tensor) -> Result:
-        call, tensors = self._call, list(operands[:3])
+        call, tensors = self._call, list(map(rows, operands[:3]))
         given = operands.q_descale, operands.k_descale, operands.v_descale
         descales = list(map(arguments.table, given))
         problem, key_mask = arguments.problem(call, operands), arguments.key_mask(operands)
@@ -56,39 +60,31 @@ class Launcher:
             stats.warn_once(
                 "the portable Triton kernel ignores WAVEPAIR_FP8_P=lean; its P is exact"
             )
-        if self._matrix_dtype != call.dtype:
-            quantized = quantize.quantize(call, operands, problem, key_mask, self._matrix_dtype)
-            for at, (data, descale) in enumerate(quantized):
-                tensors[at], descales[at] = data, Table(descale, *descale.stride())
+        q_bias = None
+        if self._quantize:
+            quantized, q_bias = self._quantize(problem, operands, key_mask)
+            for at, each in enumerate(quantized):
+                tensors[at], descales[at] = each
         lse = empty_lse(operands.q) if call.return_lse else None
         self._kernel.launch(
-            out.device, self._programs, problem, *map(rows, tensors), rows(out), *descales,
-            arguments.lse(lse), arguments.sinks(operands), key_mask, arguments.pages(operands),
-            call.seqlen_q, float(call.softcap),
+            out.device, self._programs, problem, *tensors, rows(out), *descales,
+            q_bias, arguments.lse(lse), arguments.sinks(operands), key_mask,
+            arguments.pages(operands), call.seqlen_q, float(call.softcap),
         )  # fmt: skip
         return Result(out, lse)
 
 
 def _choose(call: Call) -> tuple[Kernel, torch.dtype, int]:
-    """The kernel, the type that it multiplies in, and the rows of its tile."""
+    """The kernel, the type of its P, and the rows of its tile."""
     dtype = (call.precision.reduced and tiles.fp8_dtype(call.chip)) or call.dtype
     tile = tiles.portable(call.chip, max(call.head_dim, call.head_dim_v))
     side = tiles.fp8_matrix_side(call.chip) if dtype in FP8_DTYPES else None
     lead = 1 << (call.head_dim.bit_length() - 1)
     if side:  # a narrow rest would take another opcode, and LLVM omits the wait between the two
         lead = triton.next_power_of_2(call.head_dim)
+    types = call.dtype, call.kv_dtype, dtype, call.precision.qk, call.precision.removes_mean_key
     variant = _Variant(
-        str(
-            (
-                call.dtype,
-                call.kv_dtype,
-                dtype,
-                call.varlen,
-                call.page_size > 0,
-                call.return_lse,
-                sorted(call.extras),
-            )
-        ),
+        str((types, call.varlen, call.page_size > 0, call.return_lse, sorted(call.extras))),
         tile.rows,
         tile.keys,
         call.head_dim,
@@ -98,7 +94,7 @@ def _choose(call: Call) -> tuple[Kernel, torch.dtype, int]:
         width_v=triton.next_power_of_2(call.head_dim_v),
         fp8=dtype in FP8_DTYPES,
         quantized=dtype in FP8_DTYPES and call.kv_dtype != dtype,
-        lift=0 if dtype == torch.bfloat16 else quantize.top_exponent(dtype),
+        lift=0 if dtype == torch.bfloat16 else top_exponent(dtype),
         left=call.window[0] >= 0,
         right=call.causal or call.window[1] >= 0,
         softcap=call.softcap > 0,
@@ -119,7 +115,7 @@ def _kernel(variant: _Variant, tile: tiles.Tile, matrix_side: int | None) -> Ker
 @triton.jit
 def _attend(
     problem: Problem, q: Rows, k: Rows, v: Rows, out: Rows,
-    q_descale: Table, k_descale: Table, v_descale: Table, lse: Table, sinks: Table,
+    q_descale: Table, k_descale: Table, v_descale: Table, q_bias: Table, lse: Table, sinks: Table,
     key_mask: Table, pages: Pages, max_seqlen_q: int, softcap: float, variant: tl.constexpr,
 ) -> None:  # fmt: skip
     heads, group, scale = problem.heads, problem.group, problem.scale
@@ -141,7 +137,8 @@ def _attend(
     q_rest = q_lead
     if variant.rest:
         q_rest = load_rows(q_rows, row < seqlen_q, variant.lead, variant.rest, variant.dim)
-    q_unit = _descale(q_descale, sequence, head, first_row)
+    q_unit = _of_each_row(q_descale, sequence, head, token, row < seqlen_q, 1.0)
+    bias = _of_each_row(q_bias, sequence, head, token, row < seqlen_q, 0.0)
 
     diagonal = first_row + (seqlen_k - seqlen_q)  # the key that the first row lines up with
     start, inner_start, inner_end, end = _key_ranges(diagonal, seqlen_k, left, right, variant)
@@ -168,19 +165,23 @@ def _attend(
             if k_descale is not None:
                 scores *= q_unit * _descale(k_descale, sequence, head // group, first_key)
             if variant.softcap:
-                scores = _tanh(scores * (scale / softcap))
+                scores = _tanh((scores + bias) * (scale / softcap))
             if masked:
                 scores = _mask(scores, key, present, diagonal, left, right, variant)
             values = load_rows(
                 v_rows, present if masked else None, 0, variant.width_v, variant.dim_v
             )
+            if not variant.fp8:
+                values = convert(values, q_lead.dtype)
             acc, top, total = _accumulate(
-                acc, top, total, scores, to_logit * LOG2_E, convert(values, q_lead.dtype),
+                acc, top, total, scores, to_logit * LOG2_E, values,
                 _descale(v_descale, sequence, head // group, first_key), variant,
             )  # fmt: skip
 
     factor = 1.0 / tl.where(total == 0, 1.0, total)
     row_lse = top * to_logit + (tl.log2(total) - variant.lift) * LN_2
+    if q_bias is not None and not variant.softcap:
+        row_lse += bias.reshape(variant.rows) * scale
     if sinks is not None:
         share, row_lse = add_sink(row_lse, tl.load(head_of(sinks, sequence, head)))
         factor *= share
@@ -246,6 +247,18 @@ def _locate(
 
 
 @triton.jit
+def _of_each_row(
+    table: Table, sequence: tl.tensor, head: tl.tensor, token: tl.tensor, present: tl.tensor,
+    default: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    values = default
+    if table is not None:
+        pointers = head_of(table, sequence, head) + token * table.entry
+        values = tl.load(pointers, present, default)[:, None]
+    return values
+
+
+@triton.jit
 def _descale(table: Table, sequence: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
     unit = 1.0
     if table is not None:
@@ -266,7 +279,7 @@ def _scores(
     if variant.rest:
         keys = load_rows(k_rows, present, variant.lead, variant.rest, variant.dim)
         scores = dot(q_rest, tl.trans(convert(keys, q_rest.dtype)), scores)
-    return scores
+    return scores.to(tl.float32)
 
 
 @triton.jit

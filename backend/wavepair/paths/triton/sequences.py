@@ -48,6 +48,13 @@ def _extent(cu_seqlens: tl.tensor, sequence: tl.tensor, rows: tl.tensor) -> tl.t
 
 
 @triton.jit
+def first_seen(problem: Problem, span: Span) -> tl.tensor:
+    """Keys before this one are left of every query's window, and may hold anything."""
+    first = tl.maximum(span.seqlen_k - span.seqlen_q - problem.left, 0)
+    return tl.where(problem.left < 0, 0, first)
+
+
+@triton.jit
 def unmasked(
     key_mask: tl.tuple, sequence: tl.tensor, key: tl.tensor, present: tl.tensor
 ) -> tl.tensor:
@@ -56,6 +63,15 @@ def unmasked(
         flags = key_mask.base + sequence.to(tl.int64) * key_mask.batch
         present &= tl.load(flags + key.to(tl.int64) * key_mask.entry, present, 0) != 0
     return present
+
+
+@triton.jit
+def is_seen(
+    problem: Problem, span: Span, key_mask: tl.tuple, sequence: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """Whether any query may see a key. The others may hold anything, and must move no descale."""
+    present = (key >= first_seen(problem, span)) & (key < span.seqlen_k)
+    return unmasked(key_mask, sequence, key, present)
 
 
 @triton.jit

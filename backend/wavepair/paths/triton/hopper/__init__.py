@@ -1,4 +1,4 @@
-"""Launches the Hopper kernel, which serves head dim 128 in 16 bits or FP8."""
+"""Launches the Hopper kernel, which serves head dim 128 in 16 bits or 8."""
 
 import math
 from dataclasses import dataclass
@@ -12,10 +12,9 @@ from wavepair.core import config
 from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_lse
 from wavepair.paths.triton import arguments
 from wavepair.paths.triton.arguments import Problem, rows
-from wavepair.paths.triton.hopper import combine, kernel, layouts, mask, work_list
+from wavepair.paths.triton.hopper import combine, kernel, layouts, mask, quantize, work_list
 from wavepair.paths.triton.launch import MAX_PROGRAMS, SCRATCH_BYTES, Constants, Kernel
 from wavepair.paths.triton.numerics import TRITON_DTYPES
-from wavepair.paths.triton.quantize import BlockQuantizer
 
 _TILE_ROWS, _KEYS = 2 * layouts.ROWS.value, layouts.KEYS.value
 
@@ -25,10 +24,12 @@ class _Variant(Constants):
     signature: str  # which optional tensors are given
     dtype: Any  # of Q and the output
     kv_dtype: Any  # in shared memory
-    fp8: bool  # both products
+    fp8: bool  # PV, and QK unless that is INT8
+    int8: bool
     quantized: bool  # K and V, by this call
     fp8_cache: bool  # K and V arrive in FP8, and are read in place
     rotate: bool
+    restores_mean: bool  # q . mean(K), to the LSE
     lean: bool
     lift: float  # P is scaled by 2^lift, towards the top of its format's range
     rescale_threshold: float  # on a thread's sum of one block of 16-bit P
@@ -42,16 +43,21 @@ class _Variant(Constants):
 
 
 class Launcher:
-    """Precomputes all that it can, for host time."""
+    """Precomputes all that it can, for host time.
+
+    The launches are the work list, smoothing, quantizing and attention, where a call needs them.
+    The first waits for the stream. A later one may start early, as a programmatic dependent launch,
+    but waits for the one before it to end before it reads that one's results, or ends itself.
+    """
 
     name = "hopper"
 
     def __init__(self, call: Call) -> None:
         settings = config.table("tiles")["hopper"]
         self._call, pack = call, math.gcd(call.group, settings["pack"])
-        self._attend = _attention(_variant(call, pack, settings), call.varlen)
         quantizes = call.precision.reduced and call.kv_dtype not in FP8_DTYPES
-        self._quantize = BlockQuantizer(call) if quantizes else None
+        self._attend = _attention(_variant(call, pack, settings), call.varlen or quantizes)
+        self._quantize = quantize.Quantizer(call) if quantizes else None
         self._problem: Problem | None = None  # kept if it holds no tensor
 
         units = min(call.chip.compute_units, MAX_PROGRAMS)
@@ -85,15 +91,6 @@ class Launcher:
         if key_mask:
             mask_bits = q.new_empty(4 * self._mask_blocks, dtype=torch.int32)
             _mask_packer().launch(device, self._mask_blocks, key_mask, mask_bits, call.seqlen_k)
-        keys: tuple[Any, ...]
-        if self._quantize:
-            scratch = self._quantize(problem, k, v, key_mask)
-            keys = scratch, None, None, None
-        else:
-            scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
-            keys = rows(k), rows(v), None, None
-            if operands.k_descale is not None:
-                keys = *keys[:2], *map(arguments.table, (operands.k_descale, operands.v_descale))
         if call.varlen:
             pages = arguments.pages(operands)
             work = torch.empty(self._work_words, dtype=torch.int32, device=device)
@@ -101,6 +98,16 @@ class Launcher:
             self._build.launch(device, 1, work, problem, self._programs, self._partials)
         else:
             self._problem = problem
+        keys: tuple[Any, ...]
+        if self._quantize:
+            scratch, smoothing = self._quantize(problem, operands, key_mask)
+            keys = scratch, None, None, None, smoothing
+        else:
+            scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+            keys = rows(k), rows(v), None, None, None
+            if operands.k_descale is not None:
+                descales = map(arguments.table, (operands.k_descale, operands.v_descale))
+                keys = *keys[:2], *descales, None
         outputs = rows(out), lse_table, sinks
         self._attend.launch(
             device, self._programs, problem, rows(q), *keys, pages, key_mask, mask_bits, work,
@@ -149,16 +156,19 @@ def _variant(call: Call, pack: int, settings: dict[str, Any]) -> _Variant:
         tma_keys = _KEYS if quantized else 0
     loader = "gather" if not tma_keys else "pages" if tma_keys < _KEYS else "blocks"
     roles = settings["fp8_cache_roles" if fp8_cache else "roles"][loader]
+    needs_lse = call.return_lse or Feature.SINKS in call.extras
     # fp16 ends at 2^16: a thread's 32 values may each reach 2^7, and then grow eightfold.
     lift, threshold = (6.0, 2.0**15) if call.dtype == torch.float16 else (0.0, 2.0**24)
     return _Variant(
-        signature=str((call.return_lse, sorted(call.extras))),
+        signature=str((call.return_lse, sorted(call.extras), call.precision.removes_mean_key)),
         dtype=TRITON_DTYPES[call.dtype],
         kv_dtype=TRITON_DTYPES[torch.float8_e4m3fn if fp8 else call.dtype],
         fp8=fp8,
+        int8=call.precision.qk == "int8",
         quantized=quantized,
         fp8_cache=fp8_cache,
         rotate=quantized and call.precision.rotate,
+        restores_mean=call.precision.removes_mean_key and needs_lse,
         lean=fp8 and call.precision.lean_p,
         lift=8.0 if fp8 else lift,
         rescale_threshold=threshold,
@@ -173,10 +183,9 @@ def _variant(call: Call, pack: int, settings: dict[str, Any]) -> _Variant:
 
 
 @cache
-def _attention(variant: _Variant, varlen: bool) -> Kernel:
+def _attention(variant: _Variant, early: bool) -> Kernel:
     # A fused `score * scale - row_max` is not 0 where the two are equal, so huge logits overflow.
-    # A varlen call sets up its barriers and descriptors while the work list is still being built.
-    return Kernel(kernel.attend, variant, num_warps=4, enable_fp_fusion=False, launch_pdl=varlen)
+    return Kernel(kernel.attend, variant, num_warps=4, enable_fp_fusion=False, launch_pdl=early)
 
 
 @cache

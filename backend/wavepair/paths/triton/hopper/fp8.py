@@ -1,8 +1,9 @@
-"""A consumer's main loop in FP8, where every block of keys stands alone until it is folded in.
+"""A consumer's main loop in 8 bits, where every block of keys stands alone until it is folded in.
 
 A block's P is measured from that block's own row maximum, so small probabilities keep their bits.
 Its product with V starts from zero and is added in fp32, because the matrix unit's FP8 accumulator
-is narrower than that. Scores are fp16, two to an instruction: finer than FP8 Q and K can tell.
+is narrower than that. FP8 Q and K give scores in fp16, two to an instruction: finer than they can
+tell. INT8 ones give int32.
 """
 
 from typing import Any, NamedTuple
@@ -16,29 +17,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from wavepair.paths.triton.arguments import Table
+from wavepair.paths.triton.formats import ROUNDER
 from wavepair.paths.triton.hopper import layouts, ptx
-from wavepair.paths.triton.hopper.consumer import Consumer, epilogue, wait_for_q
+from wavepair.paths.triton.hopper.consumer import Consumer, epilogue
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS, SHARES, per_row, relabel
 from wavepair.paths.triton.hopper.mask import apply_mask, apply_window, load_key_mask
-from wavepair.paths.triton.hopper.scheduler import Tile, wait_for_tile
+from wavepair.paths.triton.hopper.queries import Queries, Scales, take_queries
+from wavepair.paths.triton.hopper.scheduler import wait_for_tile
 from wavepair.paths.triton.hopper.shared import arrive_together, next_stage
 from wavepair.paths.triton.numerics import INF, LOG2_E
-from wavepair.paths.triton.quantize import scales_for
-from wavepair.paths.triton.sequences import head_of
 
 # Read as FP8, the byte 8 x + 56 is about 2^x: 4% high on average, which the 0.35 offsets. It is
 # less than a half so that a row's maximum still rounds to the byte of 2^8.
 _LEAN_TOP = gl.constexpr(8 * 8 + 56 - 0.35)
+_ROUNDER_BITS = gl.constexpr(0x4B400000)  # 128 products of 127 * 127 cannot reach its exponent
 _RESCALE_THRESHOLD = gl.constexpr(16)  # log2 of what a block may weigh before the sums are rescaled
-
-
-class Queries(NamedTuple):
-    tile: Any
-    q: Any
-    descale: Any  # of each row, times the softmax scale
-    # A cache's one descale of V, or a pointer to the descales of K and V in the tile's block 0.
-    kv_descales: Any
 
 
 class Sums(NamedTuple):
@@ -62,19 +55,21 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def mainloop(consumer: Consumer, k_descale: Table, v_descale: Table) -> None:
+def mainloop(consumer: Consumer, scales: Scales) -> None:
     acc = gl.zeros([ROWS, DIM], gl.float32, layouts.accumulator(DIM, 8))
     row_sum, zero = gl.zeros([ROWS, 4], gl.float32, SHARES), gl.max(acc, 1)
     pending = Pending(_narrow(consumer, _as_words(acc.to(gl.float16))), zero, gl.to_tensor(0.0))
     state = State(Sums(acc, row_sum, zero), pending, (gl.to_tensor(0), gl.to_tensor(0)))
     mbarrier.wait(consumer.shared.full.index(0), 0)
-    nth, more = 0, gl.to_tensor(True)
+    nth, more, bias = 0, gl.to_tensor(True), zero
     while more:
         tile = wait_for_tile(consumer.shared, nth)
         more = tile.exists != 0
-        queries = _take_queries(consumer, nth, tile, k_descale, v_descale)
+        queries = take_queries(consumer, nth, tile, scales)
         state = _step(consumer, queries, state, tile.blocks - 1, True, more)
-        epilogue(consumer, nth, state.sums.acc, state.sums.row_sum * 0.25, state.sums.row_max)
+        sums = state.sums
+        epilogue(consumer, nth, sums.acc, sums.row_sum * 0.25, sums.row_max + bias)
+        bias = queries.bias
         state = State(Sums(acc, row_sum, state.pending.block_max), state.pending, state.ring)
 
         if consumer.variant.tiling.right:
@@ -108,18 +103,23 @@ def _step(
         k_descale = gl.load(queries.kv_descales + 2 * block)
         v_descale = gl.load(queries.kv_descales + 2 * block + 1)
     seen = load_key_mask(consumer, queries.tile, block)
-    words, product, row_sums = _gemms(consumer, stage, queries.q, pending.p)
+    scores, product, row_sums = _gemms(consumer, stage, queries.q, pending.p)
     weight, sums = _weigh(pending.block_max, state.sums)
 
-    words = warpgroup_mma_wait(2, deps=[words])
+    scores = warpgroup_mma_wait(2, deps=[scores])
+    if consumer.variant.int8:
+        scores = scores.to(gl.float32, bitcast=True)
     if masked:
-        words = apply_window(consumer, queries.tile, block, words, seen)
+        scores = apply_window(consumer, queries.tile, block, scores, seen)
     elif consumer.variant.key_mask:  # noqa: SIM102 (decided at compile time)
         if ptx.any_in_warp(seen != -1):
-            words = apply_mask(words, seen)
+            scores = apply_mask(scores, seen)
     if consumer.variant.quantized:
         descale *= k_descale
-    words, block_max = _exponentiate(consumer, words, descale)
+    if consumer.variant.int8:
+        words, block_max = _exponentiate_floats(consumer, scores, descale)
+    else:
+        words, block_max = _exponentiate_words(consumer, scores, descale)
 
     # This wait also ends a basic block. Without that, ptxas waits for PV before the softmax.
     ring = next_stage(stage, state.ring[1], consumer.variant.stages)
@@ -140,11 +140,15 @@ def _gemms(consumer: Consumer, stage: gl.tensor, q: gl.tensor, p: gl.tensor) -> 
     p = gl.join(p, p)
     p = ptx.unpack(relabel(gl.join(p, p).reshape([ROWS, KEYS]), layouts.operand(DIM, 8)), v.dtype)
     ptx.await_turn(consumer.half)
-    words = _as_words(_in_flight(_start(q, k, gl.float16)))
+    if consumer.variant.int8:  # read as a float, the sum is ROUNDER + score: it needs no convert
+        start = gl.full([ROWS, KEYS], _ROUNDER_BITS, gl.int32, layouts.accumulator(KEYS, 8))
+        scores = warpgroup_mma(q, k.permute((1, 0)), start, is_async=True)
+    else:
+        scores = _as_words(_in_flight(_start(q, k, gl.float16)))
     product = _start(p, v, gl.float32)
     row_sums = _start(relabel(p, layouts.operand(8, 8)), consumer.shared.ones, gl.float32)
     ptx.give_turn(1 - consumer.half)
-    return words, product, row_sums
+    return scores, product, row_sums
 
 
 @gluon.jit
@@ -171,37 +175,7 @@ def _as_words(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _take_queries(
-    consumer: Consumer, nth: gl.tensor, tile: Tile, k_descale: Table, v_descale: Table
-) -> Queries:
-    """Quantizes Q, rotated if K was. Its scale keeps every score within fp16."""
-    kv_descales = head_of(k_descale, tile.sequence, tile.kv_head)
-    if consumer.variant.quantized:
-        kv_descales += 2 * (tile.k_start + tile.first_key // KEYS)
-        gain, sign = 1.0, 1.0
-    else:  # a row's largest score must be its largest logit, so Q takes the descale's sign
-        gain = gl.load(kv_descales)
-        sign = gl.fma(gain, 0.0, (gain > 0).to(gl.float32) - (gain < 0).to(gl.float32))
-        kv_descales = gl.load(head_of(v_descale, tile.sequence, tile.kv_head))
-    rows = wait_for_q(consumer, nth)
-    if consumer.variant.rotate:
-        blank = gl.zeros([ROWS, DIM], gl.float32, layouts.accumulator(DIM, 16))
-        x = warpgroup_mma(rows, consumer.shared.hadamard, blank, use_acc=False)
-        x = relabel(gl.fma(x, 0.0, x), layouts.accumulator(DIM, 8))  # Inf would saturate, not NaN
-        scale, descale = scales_for(gl.max(gl.abs(x), 1), 0)  # |q| <= 1 and |k| <= 256
-        descale *= 1 / DIM
-    else:
-        x = rows.load(layouts.accumulator(DIM, 8)).to(gl.float32)
-        x = gl.fma(x, 0.0, x * sign)
-        # |k| <= 448, and |q| sums to 128 at most. That leaves more range below an outlier channel.
-        scale, descale = scales_for(gl.sum(gl.abs(x), 1), 7)
-        descale *= gl.abs(gain)
-    q = gl.convert_layout((x * scale[:, None]).to(gl.float8e4nv), layouts.operand(KEYS, 8))
-    return Queries(tile, q, descale * consumer.problem.scale, kv_descales)
-
-
-@gluon.jit
-def _exponentiate(consumer: Consumer, words: gl.tensor, descale: gl.tensor) -> gl.tuple:
+def _exponentiate_words(consumer: Consumer, words: gl.tensor, descale: gl.tensor) -> gl.tuple:
     """A block's P at 16 bits a value, with each row's largest at 2^8, and that one's logit."""
     lean: gl.constexpr = consumer.variant.lean
     block_max = layouts.relabel_as(ptx.max_in_word(gl.reduce(words, 1, ptx.max_of_words)), descale)
@@ -218,6 +192,23 @@ def _exponentiate(consumer: Consumer, words: gl.tensor, descale: gl.tensor) -> g
     bias = per_row(ptx.pack(bias, bias, gl.float16), words)
     words = ptx.rounded_line(words, slope, bias) if lean else ptx.exp2_of_line(words, slope, bias)
     return words, block_max * gl.maximum(descale, 1e-30)
+
+
+@gluon.jit
+def _exponentiate_floats(consumer: Consumer, scores: gl.tensor, descale: gl.tensor) -> gl.tuple:
+    """The same from INT8's scores. They are positive or -inf, so their bits have their order."""
+    lean: gl.constexpr = consumer.variant.lean
+    block_max = gl.max(scores.to(gl.int32, bitcast=True), 1).to(gl.float32, bitcast=True)
+    anchor = gl.where(block_max == -INF, 0.0, block_max)
+
+    # Up to this cap the bias rounds by 1/64 of a binade. At it, INT8's own noise is five binades.
+    slope = gl.maximum(gl.minimum(descale * LOG2_E, 1 / 32), 2**-60)
+    # Times the smallest subnormal, an fp16's bits are its rounded value.
+    slope *= 8 * 2**-24 if lean else 1.0
+    bias = gl.fma(-anchor, slope, _LEAN_TOP * 2**-24 if lean else 8.0)
+    even, odd = layouts.even_and_odd(gl.fma(scores, slope[:, None], bias[:, None]))
+    words = ptx.pack_positive(even, odd) if lean else ptx.exp2(ptx.pack(even, odd, gl.float16))
+    return words, (block_max - ROUNDER) * (descale + 2**-126)
 
 
 @gluon.jit

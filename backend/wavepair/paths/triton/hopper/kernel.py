@@ -17,9 +17,10 @@ from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table
 from wavepair.paths.triton.hopper import fp8, native, ptx
 from wavepair.paths.triton.hopper.consumer import Consumer
 from wavepair.paths.triton.hopper.producer import load_kv, load_q_store_out, relay
+from wavepair.paths.triton.hopper.quantize import unpack_blocks
+from wavepair.paths.triton.hopper.queries import Scales
 from wavepair.paths.triton.hopper.scheduler import schedule
 from wavepair.paths.triton.hopper.shared import Shared, allocate
-from wavepair.paths.triton.quantize import unpack_blocks
 
 _FIRST, _SECOND = gl.constexpr(0), gl.constexpr(1)
 _K, _V = gl.constexpr(False), gl.constexpr(True)
@@ -27,17 +28,17 @@ _K, _V = gl.constexpr(False), gl.constexpr(True)
 
 @gluon.jit
 def attend(
-    problem: Problem, q: Rows, k: Rows, v: Rows, k_descale: Table, v_descale: Table, pages: Pages,
-    key_mask: Table, mask_bits: gl.tensor, work: gl.tensor, partials: gl.tensor, out: Rows,
-    lse: Table, sinks: Table, variant: gl.constexpr,
+    problem: Problem, q: Rows, k: Rows, v: Rows, k_descale: Table, v_descale: Table,
+    smoothing: gl.tensor, pages: Pages, key_mask: Table, mask_bits: gl.tensor, work: gl.tensor,
+    partials: gl.tensor, out: Rows, lse: Table, sinks: Table, variant: gl.constexpr,
 ) -> None:  # fmt: skip
-    """If the call quantized K and V, k is the buffer of the `BlockQuantizer`, and v is None."""
+    """If the call quantized K and V, k is the buffer of `quantize`, and v is None."""
     shared = allocate(variant)
     if variant.quantized:
-        keys, values, k_units, v_units = unpack_blocks(k, problem)
+        keys, values, k_units, v_units = unpack_blocks(k, problem, variant.int8)
     else:
         keys, values, k_units, v_units = k, v, k_descale, v_descale
-    tensors = lse, sinks, mask_bits, partials, k_units, v_units
+    tensors = lse, sinks, mask_bits, partials, k_units, v_units, smoothing
     if variant.relayed:
         gl.warp_specialize(
             [
@@ -45,7 +46,7 @@ def attend(
                 (_consume, (problem, shared, tensors, _SECOND, variant)),
                 (load_kv, (shared, keys, pages, key_mask, _K, variant)),
                 (load_kv, (shared, values, pages, key_mask, _V, variant)),
-                (load_q_store_out, (shared, q, out, variant)),
+                (load_q_store_out, (problem, shared, q, out, smoothing, variant)),
                 (schedule, (problem, shared, work, variant)),
                 (relay, (shared, variant)),
             ],
@@ -59,7 +60,7 @@ def attend(
                 (_consume, (problem, shared, tensors, _SECOND, variant)),
                 (load_kv, (shared, keys, pages, key_mask, _K, variant)),
                 (load_kv, (shared, values, pages, key_mask, _V, variant)),
-                (load_q_store_out, (shared, q, out, variant)),
+                (load_q_store_out, (problem, shared, q, out, smoothing, variant)),
                 (schedule, (problem, shared, work, variant)),
             ],
             variant.warps,
@@ -71,14 +72,13 @@ def attend(
 def _consume(
     problem: Problem, shared: Shared, tensors: gl.tuple, half: gl.constexpr, variant: gl.constexpr
 ) -> None:
-    lse, sinks, bits, partials, k_descale, v_descale = tensors
+    lse, sinks, bits, partials, k_descale, v_descale, smoothing = tensors
     if half == _SECOND:
         ptx.give_turn(_FIRST)
     if variant.fp8:
         fp8.mainloop(
             Consumer(problem, shared, lse, sinks, bits, partials, half, variant),
-            k_descale,
-            v_descale,
+            Scales(k_descale, v_descale, smoothing),
         )
     else:
         native.mainloop(Consumer(problem, shared, lse, sinks, bits, partials, half, variant))

@@ -17,15 +17,15 @@ SHARES = gl.constexpr(
 
 
 @gluon.constexpr_function
-def accumulator(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+def accumulator(columns: int, bits: int, warps: int = 4) -> gl.NVMMADistributedLayout:
     """Of a product whose factors have so many bits."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def operand(columns: int, bits: int) -> gl.DotOperandLayout:
+def operand(columns: int, bits: int, warps: int = 4) -> gl.DotOperandLayout:
     """Of that product's left factor."""
-    return gl.DotOperandLayout(0, accumulator(columns, bits), 32 // bits)
+    return gl.DotOperandLayout(0, accumulator(columns, bits, warps), 32 // bits)
 
 
 @gluon.jit
@@ -49,6 +49,46 @@ def per_row(x: gl.tensor, block: gl.tensor) -> gl.tensor:
 def even_and_odd(x: gl.tensor) -> gl.tuple:
     """Of its columns. A thread holds both of each pair."""
     return gl.split(x.reshape([ROWS, x.shape[1] // 2, 2]))
+
+
+@gluon.jit
+def in_runs(x: gl.tensor) -> gl.tensor:
+    """An accumulator's 128 columns, renumbered so that a thread holds runs of 16 to store."""
+    x = x.reshape([x.shape[0], 2, 8, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)
+    return relabel(x, _runs(x.shape[0]))
+
+
+@gluon.constexpr_function
+def _runs(rows: int) -> gl.DistributedLinearLayout:
+    registers = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 64], [8, 0]]
+    by_lane = [[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]]
+    by_warp = [[row, 0] for row in (16, 32, 64) if row < rows]
+    return gl.DistributedLinearLayout(registers, by_lane, by_warp, [], [rows, 128])
+
+
+@triton.jit
+def place_in_runs(column: gl.tensor) -> gl.tensor:
+    """Where `in_runs` puts a column."""
+    return (column & 65) | ((column & 6) << 3) | ((column & 56) >> 2)
+
+
+@triton.jit
+def operand_order(position: gl.tensor) -> gl.tensor:
+    """The column at each position, such that a thread's accumulators are its own 8-bit operand."""
+    return (position & ~14) | ((position & 2) << 2) | ((position & 12) >> 1)
+
+
+@gluon.jit
+def as_operand(x: gl.tensor) -> gl.tensor:
+    """An 8-bit accumulator's columns, in `operand_order`."""
+    x = x.reshape([ROWS, DIM // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([ROWS, DIM])
+    return relabel(x, operand(KEYS, 8))
+
+
+@triton.jit
+def place_in_operand(column: gl.tensor) -> gl.tensor:
+    """Where `as_operand` puts a column."""
+    return (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
 
 
 @gluon.constexpr_function

@@ -49,7 +49,9 @@ class State(NamedTuple):
 def mainloop(consumer: Consumer) -> None:
     acc = gl.zeros([ROWS, DIM], gl.float32, layouts.accumulator(DIM, 16))
     exponent, p, row_sum = _restart(consumer, acc, gl.max(acc, 1))  # only their types matter
-    state = State(exponent, p, acc, gl.to_tensor(False), row_sum, (gl.to_tensor(0), gl.to_tensor(0)))
+    state = State(
+        exponent, p, acc, gl.to_tensor(False), row_sum, (gl.to_tensor(0), gl.to_tensor(0))
+    )
     nth, more = 0, gl.to_tensor(True)
     while more:
         q = wait_for_q(consumer, nth).load(layouts.operand(KEYS, 16))

@@ -9,15 +9,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from wavepair.paths.triton.arguments import Pages, Rows, Table
+from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table
 from wavepair.paths.triton.hopper import boxes, layouts, ptx
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS
 from wavepair.paths.triton.hopper.scheduler import Tile, read_tile, wait_for_tile
-from wavepair.paths.triton.hopper.shared import Shared, arrive_together, next_stage, swizzled
+from wavepair.paths.triton.hopper.shared import (
+    Shared,
+    arrive_together,
+    cp_async,
+    next_stage,
+    swizzled,
+    sync_warps,
+)
 from wavepair.paths.triton.sequences import clamp, unmasked
-
-# Renamed after Triton 3.6.
-_cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from wavepair.paths.triton.smoothing import Q_FACTORS, row_of
 
 _DRAW_AHEAD = gl.constexpr(3)  # blocks before a tile's last is loaded; they hide the atomic
 
@@ -70,7 +75,14 @@ def _arrive_loaded(shared: Shared, stage: gl.tensor, variant: gl.constexpr) -> N
 
 
 @gluon.jit
-def load_q_store_out(shared: Shared, q: Rows, out: Rows, variant: gl.constexpr) -> None:
+def load_q_store_out(
+    problem: Problem,
+    shared: Shared,
+    q: Rows,
+    out: Rows,
+    smoothing: gl.tensor,
+    variant: gl.constexpr,
+) -> None:
     """Before Q of tile n goes into a consumer's buffer, the output of tile n - 2 comes out."""
     tokens: gl.constexpr = variant.tiling.tokens // 2
     source = boxes.describe(q, variant.tiling.pack, tokens, DIM)
@@ -86,12 +98,23 @@ def load_q_store_out(shared: Shared, q: Rows, out: Rows, variant: gl.constexpr) 
             if nth < end - 1:
                 new = wait_for_tile(shared, nth)
                 if new.exists != 0:
-                    mbarrier.expect(full, ROWS * DIM * 2)
                     boxes.load(source, _half_of(q, new, half, tokens), 0, buffer, full)
+                    if variant.rotate:
+                        _copy_factors(problem, smoothing, new, shared.q_factors.index(half))
+                    mbarrier.expect(full, ROWS * DIM * 2)  # also the one arrival, so it comes last
                 else:
                     mbarrier.arrive(full)
                     end = nth + 2
         nth += 1
+
+
+@gluon.jit
+def _copy_factors(
+    problem: Problem, smoothing: gl.tensor, tile: Tile, target: gl.shared_memory_descriptor
+) -> None:
+    factors = row_of(smoothing, problem, tile.sequence, tile.kv_head, Q_FACTORS, DIM)
+    target.store(gl.load(factors + gl.arange(0, DIM, gl.BlockedLayout([4], [32], [1], [0]))))
+    sync_warps()
 
 
 @gluon.jit
@@ -191,4 +214,4 @@ def _gather(addresses: gl.tuple, target: gl.shared_memory_descriptor) -> None:
         address = ptx.shuffle_in_eights(addresses[part // 8], part % 8)
         pointers = address.to(gl.pointer_type(target.dtype))[:, None] + channel[None, :]
         pointers = gl.multiple_of(pointers, [16, 16])
-        _cp_async(target.slice(8 * part, 8), pointers, (address != 0)[:, None], ".cg")
+        cp_async(target.slice(8 * part, 8), pointers, (address != 0)[:, None], ".cg")

@@ -56,6 +56,13 @@ def pack(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def pack_positive(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """Words of two fp16, with 0 for a negative value."""
+    code: gl.constexpr = "cvt.rn.relu.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
 def unpack(copies: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """The values in words, given each word once for every value in it."""
     count: gl.constexpr = 32 // dtype.primitive_bitwidth
@@ -94,6 +101,12 @@ def mask_halves(word: gl.tensor, keep_low: gl.tensor, keep_high: gl.tensor) -> g
         @high prmt.b32 $0, $0, 0xfc00, 0x5410; }""",
         "=r,r,r,r", [word, keep_low, keep_high], gl.int32, True, 1,
     )  # fmt: skip
+
+
+@gluon.jit
+def exp2(x: gl.tensor) -> gl.tensor:
+    """Of words of fp16."""
+    return gl.inline_asm_elementwise("ex2.approx.f16x2 $0, $1;", "=r,r", [x], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -173,6 +186,11 @@ def shuffle_in_eights(x: gl.tensor, lane: gl.constexpr) -> gl.tensor:
         mov.b64 $0, {low, high}; }""",
         "=l,l,r", [x, lane], gl.int64, False, 1,
     )  # fmt: skip
+
+
+@gluon.jit
+def let_next_kernel_start() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -16,9 +16,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from wavepair.paths.triton.arguments import Problem
 from wavepair.paths.triton.hopper import ptx
 from wavepair.paths.triton.hopper.layouts import KEYS, lanes
+from wavepair.paths.triton.hopper.quantize import first_block_of
 from wavepair.paths.triton.hopper.shared import TILE_RING, TILE_WORDS, Shared, arrive_together
 from wavepair.paths.triton.hopper.work_list import ENTRY_WORDS, SEQUENCES, SPLIT_TILES
-from wavepair.paths.triton.quantize import first_block_of
 from wavepair.paths.triton.sequences import Span, clamp, span_of
 
 _L2_KEYS = gl.constexpr(32768)  # 16 MiB of K and V in 16 bits
@@ -69,13 +69,12 @@ def read_tile(shared: Shared, nth: gl.tensor) -> Tile:
     for at in gl.static_range(len(Tile._fields)):
         word = shared.tiles.index((nth & (TILE_RING - 1)) * TILE_WORDS + at)
         fields += (gl.max(word.load(lanes(gl.num_warps())), 0),)  # type: ignore[assignment]
-    return Tile(*fields)
+    return Tile(*fields)  # type: ignore[call-arg]
 
 
 @gluon.jit
 def schedule(problem: Problem, shared: Shared, work: gl.tensor, variant: gl.constexpr) -> None:
-    if work is not None:
-        ptx.wait_for_previous_kernel()
+    ptx.wait_for_previous_kernel()  # and the other warps wait for a tile
     nth, ticket, position, more = 0, gl.program_id(0), 0, gl.to_tensor(True)
     while more:
         if work is None:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS
-from wavepair.paths.triton.quantize import hadamard_entry
+from wavepair.paths.triton.formats import hadamard_entry
+from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS, place_in_operand, place_in_runs
 
 # The scheduler is at most one tile ahead of the K/V producer, which is at most `stages` ahead of
 # the consumers, and an output is stored two tiles behind them. So a ring this long needs no "empty"
@@ -15,7 +16,9 @@ from wavepair.paths.triton.quantize import hadamard_entry
 TILE_RING = gl.constexpr(8)
 TILE_WORDS = gl.constexpr(16)
 
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
+# Renamed after Triton 3.6.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _FP8_ONE = gl.constexpr(0x38)
 
@@ -29,6 +32,8 @@ class Shared(NamedTuple):
     q: Any
     q_full: Any
     out_full: Any
+    q_factors: Any  # from `smoothing`
+    q_int8: Any  # INT8 scores leave no registers for Q
     # The K/V ring. A stage holds what one step reads: a block of K, and V of the block before.
     k: Any
     v: Any
@@ -37,9 +42,9 @@ class Shared(NamedTuple):
     # Where V lands, and the barrier of the loads: `v` and `full`, unless they are relayed.
     loaded_v: Any
     loaded: Any
-    # Constant factors, for FP8 only.
+    # Constant factors, for 8 bits only.
     ones: Any
-    hadamard: Any
+    rotation: Any
 
 
 @gluon.jit
@@ -48,10 +53,12 @@ def allocate(variant: gl.constexpr) -> Shared:
     words: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     tiles = gl.allocate_shared_memory(gl.int32, [TILE_RING * TILE_WORDS, 1], words)
     q = _blocks(2, ROWS, variant.dtype)
-    k = _blocks(variant.stages, KEYS, variant.kv_dtype)
+    k = _blocks(variant.stages, KEYS, gl.int8 if variant.int8 else variant.kv_dtype)
     v = _blocks(variant.stages, KEYS, variant.kv_dtype)
     loaded = _barriers(variant.stages, 2 if variant.tma_keys else 128)
-    loaded_v, full, ones, hadamard = v, loaded, q, q
+    loaded_v, full, ones, rotation, q_factors, q_int8 = v, loaded, q, q, q, q
+    if variant.int8:
+        q_int8 = _blocks(2, ROWS, gl.int8)
     if variant.fp8_cache:
         loaded_v = _blocks(variant.stages, KEYS, variant.kv_dtype)
     if variant.relayed:
@@ -62,15 +69,25 @@ def allocate(variant: gl.constexpr) -> Shared:
         bits = gl.full([8, KEYS], _FP8_ONE, gl.int8, layout)
         ones = _constant(bits.to(variant.kv_dtype, bitcast=True))
     if variant.rotate:
-        row = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None]
-        column = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
-        hadamard = _constant(hadamard_entry(row, column).to(variant.dtype))
+        rotation = hadamard(variant.int8)
+        q_factors = gl.allocate_shared_memory(gl.bfloat16, [2, DIM], words)
     shared = Shared(
         tiles, _barriers(TILE_RING, 1), _barriers(1, 1), q, _barriers(2, 1), _barriers(2, 1),
-        k, v, full, _barriers(variant.stages, 2), loaded_v, loaded, ones, hadamard,
+        q_factors, q_int8, k, v, full, _barriers(variant.stages, 2), loaded_v, loaded, ones,
+        rotation,
     )  # fmt: skip
     fence_async_shared()
     return shared
+
+
+@gluon.jit
+def hadamard(for_runs: gl.constexpr) -> gl.shared_memory_descriptor:
+    """With its columns so ordered that `in_runs`, or else `as_operand`, puts a product right."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
+    row = gl.arange(0, DIM, gl.SliceLayout(1, layout))[:, None]
+    column = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
+    column = place_in_runs(column) if for_runs else place_in_operand(column)
+    return _constant(hadamard_entry(row, column).to(gl.bfloat16))
 
 
 @gluon.constexpr_function
