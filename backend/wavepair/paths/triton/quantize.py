@@ -88,9 +88,11 @@ class _Variant(Constants):
 def _variant(call: Call, fp8: torch.dtype) -> _Variant:
     precision, dim, dim_v, top = call.precision, call.head_dim, call.head_dim_v, top_exponent(fp8)
     types = call.dtype, call.kv_dtype, fp8, precision.qk, precision.removes_mean_key
+    # At other head dims, a wider rotation would round the self-check's sample.
+    rotation = 128 if dim == 128 else math.gcd(dim, 64)
     return _Variant(
         f"{types} {arguments.locators(call)}",
-        Form(dim, triton.next_power_of_2(dim), top, math.gcd(dim, 128) * precision.rotate),
+        Form(dim, triton.next_power_of_2(dim), top, rotation * precision.rotate),
         Form(dim_v, triton.next_power_of_2(dim_v), top),
     )
 

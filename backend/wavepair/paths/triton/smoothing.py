@@ -96,15 +96,16 @@ def _smooth(
     mean, q_mean = tl.split(tl.trans(means))
     variance, q_variance = tl.split(tl.trans(variances))
 
-    # A mean under half a deviation may be the sample's noise, and adds under 12% to the error.
-    removes = (4 * mean * mean > variance) & variant.removes_mean
-    k_power = tl.where(removes, variance, mean * mean + variance)
+    # A mean under 0.7 deviations adds under 23% to the error. The bound is 5.6 times the sample's
+    # noise, so that no window or mask makes the self-check's keys seem to have a mean.
+    removes = (2 * mean * mean > variance) & variant.removes_mean
 
-    # b = (rms k / rms q)^(1/2) equalizes the two. Only its ratio to the other channels' matters.
-    log_b = 0.25 * (tl.log2(k_power) - tl.log2(q_mean * q_mean + q_variance))
-    known = tl.abs(log_b) < INF
-    log_b -= tl.sum(tl.where(known, log_b, 0.0)) / tl.sum(known.to(tl.float32))
-    log_b = tl.where(known & (tl.abs(log_b) >= 1) & variant.balances, log_b, 0.0)
+    # b = (rms k / rms q)^(1/2) equalizes the two. But each side is only brought down as far as its
+    # other channels: more would gain little, and risk the rows that the sample missed.
+    k_size = _relative_size(tl.where(removes, variance, mean * mean + variance))
+    q_size = _relative_size(q_mean * q_mean + q_variance)
+    log_b = clamp((k_size - q_size) / 2, -tl.maximum(q_size, 0.0), tl.maximum(k_size, 0.0))
+    log_b = tl.where((tl.abs(log_b) >= 1) & variant.balances, log_b, 0.0)
     shift = tl.floor(clamp(log_b, -_MOST_SHIFT, _MOST_SHIFT) + 0.5).to(tl.int32)
 
     target = row_of(smoothing, problem, sequence, kv_head, 0, variant.width)
@@ -203,6 +204,14 @@ def _median(x: tl.tensor) -> tl.tensor:
     """The lower one, over the runs."""
     rank = tl.sum((x[:, :, None, :] <= x[:, None, :, :]).to(tl.int32), 1)
     return tl.min(tl.where(rank >= _RUN // 2, x, INF), 1)
+
+
+@triton.jit
+def _relative_size(power: tl.tensor) -> tl.tensor:
+    """log2 of each channel's rms over the geometric mean of all that are not zero."""
+    size = tl.log2(power) / 2
+    counts = tl.abs(size) < INF
+    return size - tl.sum(tl.where(counts, size, 0.0)) / tl.sum(counts.to(tl.float32))
 
 
 @triton.jit
