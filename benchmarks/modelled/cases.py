@@ -189,6 +189,7 @@ def _low_precision_loops() -> list[Case]:
     rows = [
         Case("fp8-causal", "loops", causal),
         Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), None),
+        Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
     for arch, precisions in _REDUCED.items():
         for name in (x for x in precisions if x != "fp8"):

@@ -1,4 +1,4 @@
-"""The figures of docs/reference/fp8.md, on all six layers."""
+"""The figures of docs/reference/errors.md, on all six layers."""
 
 from functools import cache
 from statistics import mean
@@ -6,7 +6,7 @@ from statistics import mean
 import pytest
 
 import aiter_binaries
-import fp8_errors
+import low_precision_errors
 from examples.activations import LAYERS
 from tests.support.activations import real_activations
 
@@ -19,7 +19,7 @@ def mean_error(measure):
 
 @cache
 def added():
-    return mean_error(fp8_errors.added_by_ours)
+    return mean_error(low_precision_errors.added_by_ours)
 
 
 def test_the_kernel_adds_little_error():
@@ -29,10 +29,10 @@ def test_the_kernel_adds_little_error():
 def test_it_adds_at_most_half_of_aiters():
     if not aiter_binaries.find(aiter_binaries.v3_path("gfx950", "fp8", causal=True)):
         pytest.skip("AITER's wheel has no FP8 binary; set AITER_DIR to a checkout")
-    assert added() <= 0.5 * mean_error(fp8_errors.added_by_aiter)
+    assert added() <= 0.5 * mean_error(low_precision_errors.added_by_aiter)
 
 
 def test_the_rotation_removes_three_tenths_of_the_total(monkeypatch):
-    rotated = mean_error(fp8_errors.total)
+    rotated = mean_error(low_precision_errors.total)
     monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
-    assert rotated <= 0.7 * mean_error(fp8_errors.total)
+    assert rotated <= 0.7 * mean_error(low_precision_errors.total)
