@@ -110,6 +110,20 @@ def test_fp8_error(arch, keys, expected):
     assert relative_error(launch.out, exact) == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("descale", [1, 0.5])
+def test_causal_fp8_on_gfx942_descales_its_second_tile_twice(descale):
+    """It loads the softmax scale once, and each tile multiplies it by the descales in place."""
+    if not aiter_binaries.find(aiter_binaries.v3_path("gfx942", "fp8", causal=True)):
+        pytest.skip("AITER's wheel has no FP8 binary; set AITER_DIR to a checkout")
+    q, k, v = (x.to(torch.float8_e4m3fnuz) for x in normal_inputs(512, 512))
+    descales = torch.full([1], descale, dtype=torch.float32), torch.ones(1), torch.ones(1)
+    launch = aiter_binaries.v3_launch("gfx942", q, k, v, causal=True, descales=descales)
+    launch.run()
+    applied = torch.tensor([descale, descale**2]).repeat_interleave(256)[:, None, None]
+    exact, _ = attention(q.float() * applied, k.float(), v.float(), causal=True)
+    assert relative_error(launch.out, exact) < 0.03
+
+
 def test_fp8_on_gfx950_has_an_empty_wait_and_reloads_lds_without_a_barrier():
     launch, _ = fp8_launch("gfx950", 512)
     with pytest.raises(cdnasim.MissingWaitCount, match="ds_read_b64_tr_b8"):
