@@ -119,6 +119,9 @@ def _aiter(
     q, k, v = inputs
     if version == 4 and causal:
         raise NoKernel("v4 has no mask")
+    if (arch, causal) == ("gfx942", True):  # it would descale its second tile's scores twice
+        scale *= float(descales[0] * descales[1])
+        descales = torch.ones(1), torch.ones(1), descales[2]
     try:
         if version == 4:
             launch = aiter_binaries.v4_launch(recipe, q, k, v, descales, arch, scale=scale)
@@ -145,10 +148,10 @@ def _cases() -> Iterator[Case]:
         yield Case(f"{arch} added by lean P", "parts", added)
         yield Case(f"{arch} added by exact P", "parts", added, (("WAVEPAIR_FP8_P", "exact"),))
         yield Case(f"{arch} added by AITER v3", "parts", partial(added_by_aiter, arch=arch))
-    for precision in (x for x in aiter_binaries.RECIPES if x in PRECISIONS):
+    unrotated, with_mean = ("WAVEPAIR_FP8_ROTATE", "off"), ("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    for precision, setting in ("fp8", unrotated), ("fp8", with_mean), ("mxfp4", unrotated):
         ours = partial(total, precision=precision)
-        for setting in ("WAVEPAIR_FP8_ROTATE", "off"), ("WAVEPAIR_FP8_MEAN_KEY", "keep"):
-            yield Case(f"gfx950 {precision}, {'='.join(setting)}", "parts", ours, (setting,))
+        yield Case(f"gfx950 {precision}, `{'='.join(setting)}`", "parts", ours, (setting,))
 
 
 def _layers(inputs: str) -> list[Activations]:
