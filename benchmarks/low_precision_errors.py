@@ -26,14 +26,13 @@ import cdnasim
 import real_inputs
 from examples.activations import Activations
 from modelled import tables
+from modelled.cases import REDUCED
 from wavepair.api.request import Request
 from wavepair.core.devices import Chip
-from wavepair.core.precision import PRECISIONS
 from wavepair.dispatch.accuracy import relative_error
 from wavepair.paths import hip
 
 MANUAL = Path(__file__).parents[1] / "docs/reference/errors.md"
-_CHIPS = ("gfx942", "gfx950")
 _INPUTS = ("text", "unmasked", "video")
 _QUERIES = 256  # of a call with no mask
 _AITER_CHECKS = cdnasim.Check.BARRIERS  # docs/reference/simulator.md says what the others flag
@@ -135,15 +134,14 @@ def _aiter(
 
 
 def _cases() -> Iterator[Case]:
-    for arch in _CHIPS:
-        for precision in aiter_binaries.RECIPES:
-            name, of = f"{arch} {precision}", {"arch": arch, "precision": precision}
-            if precision in PRECISIONS:
-                yield Case(name, "total", partial(total, **of))
+    for arch, precisions in REDUCED.items():
+        for precision in precisions:
+            name = f"{arch} {precision}"
+            yield Case(name, "total", partial(total, arch=arch, precision=precision))
             for version in (3, 4) if precision == "fp8" else (4,):
-                theirs = partial(total_of_aiter, **of, version=version)
+                theirs = partial(total_of_aiter, arch=arch, precision=precision, version=version)
                 yield Case(f"{name}, AITER v{version}", "total", theirs)
-    for arch in _CHIPS:
+    for arch in REDUCED:
         added = partial(added_by_ours, arch=arch)
         yield Case(f"{arch} added by lean P", "parts", added)
         yield Case(f"{arch} added by exact P", "parts", added, (("WAVEPAIR_FP8_P", "exact"),))

@@ -12,7 +12,7 @@ ROUNDINGS = ("rtne", "rtna", "rtz")
 _SWEPT_TOKENS = range(1024, 16384 + 1, 256)
 # AITER's rounding in SGLang diffusion, and in vLLM. On gfx950 it has only `rtne`.
 _DIFFUSION, _LLM = "rtz", "rtna"
-_REDUCED = {"gfx942": ("int8", "fp8"), "gfx950": ("int8", "fp8", "mxfp6", "mxfp4")}
+REDUCED = {"gfx942": ("int8", "fp8"), "gfx950": ("int8", "fp8", "mxfp6", "mxfp4")}
 
 
 class Case(NamedTuple):
@@ -191,7 +191,7 @@ def _low_precision_loops() -> list[Case]:
         Case("fp8-paged", "loops", replace(causal, varlen=True, page_size=16), None),
         Case("fp8-causal-real", "activations", replace(causal, real_inputs=True)),
     ]
-    for arch, precisions in _REDUCED.items():
+    for arch, precisions in REDUCED.items():
         for name in (x for x in precisions if x != "fp8"):
             full = _dense(arch, 1, 8, 8192, 8192, precision=name)
             real = _prefill(arch, (8192, 8192), precision=name, real_inputs=True)
@@ -211,7 +211,7 @@ def _precisions(arch: str) -> list[Case]:
     return [
         Case(f"{name}-{shape}", "precisions", replace(problem, precision=name), ours, problem)
         for shape, problem in shapes.items()
-        for name in _REDUCED[arch]
+        for name in REDUCED[arch]
     ]
 
 
