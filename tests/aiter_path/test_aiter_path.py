@@ -265,6 +265,15 @@ def test_single_queries_go_to_aiter_only_where_it_is_right(mha, dtype, dim, righ
     assert (wavepair.explain(q, k, v, **lengths).path == "aiter") == right
 
 
+@pytest.mark.parametrize(
+    ("len_q", "causal", "right"), [(256, True, True), (257, True, False), (257, False, True)]
+)
+def test_causal_fp8_goes_to_aiter_on_gfx942_only_within_one_tile(mha, len_q, causal, right):
+    descales = {f"{name}_descale": torch.ones(1) for name in "qkv"}
+    choice = wavepair.explain(*normal_inputs(len_q, 300, dtype=FNUZ), causal=causal, **descales)
+    assert choice.path == "aiter" if right else "descales twice" in choice.declined["aiter"]
+
+
 def test_a_declined_call_goes_to_the_next_path(mha, monkeypatch, served_by):
     monkeypatch.delenv("WAVEPAIR_PATH")
     with served_by(torch=1):

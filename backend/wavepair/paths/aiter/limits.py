@@ -125,6 +125,13 @@ def _known_fault(call: Call) -> str | None:
         return "it drops a window_size that is wider than the keys but narrower than the queries"
     if not call.varlen and call.seqlen_q > call.seqlen_k and (call.causal or right > 0):
         return "its kernels disagree on rows that see no keys"
+    if (
+        call.chip.arch == "gfx942"
+        and call.dtype in FP8_DTYPES
+        and call.causal
+        and call.seqlen_q > 256
+    ):
+        return "its causal FP8 kernel applies the descales twice to every second tile of queries"
     if call.alibi and call.causal and needs_lse(call):
         return "its causal alibi_slopes shift each row's scores, and so the LSE"
     # FP8 keys may be repeated for every query head, and FP8 queries have a 16-bit output.
