@@ -15,11 +15,11 @@ from wavepair.core.call import Feature
 from wavepair.core.plan import BuildError, FunctionPlan
 from wavepair.dispatch import dispatcher
 from wavepair.paths import torch as torch_path
-from wavepair.paths.hip import aiter_cost
+from wavepair.paths.hip import aiter_cost, simulated
 
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
-def test_on_an_mi300x_fp8_keeps_the_hip_kernel_and_says_so_once(monkeypatch, served_by, caplog):
+def test_a_short_fp8_call_keeps_the_16_bit_kernel_and_says_so_once(monkeypatch, served_by, caplog):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     for length in (4, 5):
@@ -31,6 +31,30 @@ def test_on_an_mi300x_fp8_keeps_the_hip_kernel_and_says_so_once(monkeypatch, ser
     assert "FP8 would be no faster on gfx942" in line and "computing in torch.bfloat16" in line
     monkeypatch.setenv("WAVEPAIR_PATH", "triton")
     assert wavepair.explain(*inputs, precision="fp8").precision == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims", "asked", "served"),
+    [
+        *(("gfx950", (128, 128), name, name) for name in ("int8", "fp8", "mxfp6")),
+        *(("gfx942", (128, 128), name, name) for name in ("int8", "fp8")),
+        *(("gfx942", (128, 128), name, "fp8") for name in ("mxfp6", "mxfp4")),
+        ("gfx950", (192, 128), "mxfp4", "fp8"),
+    ],
+    ids=str,
+)
+def test_a_chip_without_the_format_takes_the_next_more_exact_one_and_says_so_once(
+    arch, dims, asked, served, monkeypatch, served_by, caplog
+):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
+    monkeypatch.setattr(simulated, "launch", lambda launch: None)
+    for length in (8192, 9000):
+        q, v = (torch.empty(1, length, 32, dim, dtype=torch.bfloat16) for dim in dims)
+        with served_by(hip=1):
+            wavepair.flash_attn_func(q, q, v, precision=asked)
+        assert wavepair.explain(q, q, v, precision=asked).precision == served
+    notice = f"wavepair: no {asked.upper()} path on {arch} for this call; computing in {served}"
+    assert caplog.messages == [notice] * (asked != served)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +94,30 @@ def test_fp8_is_weighed_against_aiter_where_aiter_would_run_the_16_bit_call(monk
         assert (choice.path, choice.precision) == expected
 
 
+def test_each_step_down_gives_its_own_reason(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    reason = wavepair.explain(*normal_inputs(4, 4, dim=192), precision="mxfp4").declined["hip"]
+    assert "'mxfp4'; in mxfp6, no support for precision='mxfp6'; in fp8, " in reason
+
+
 def test_fp8_inputs_have_no_16_bit_call_to_give_way_to(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
     inputs = normal_inputs(4, 4, dtype=torch.float8_e4m3fn)
     descales = {f"{name}_descale": torch.ones(1) for name in "qkv"}
     choice = wavepair.explain(*inputs, precision="fp8", **descales)
     assert (choice.path, choice.precision, choice.notice) == ("hip", "fp8", None)
+
+
+def test_fp8_inputs_keep_the_hip_kernel_under_any_precision(monkeypatch):
+    """Here Triton accepts INT8 for them, which HIP does not."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    triton = paths.load("triton")
+    monkeypatch.setattr(triton, "features", frozenset(Feature))
+    monkeypatch.setattr(triton, "check_chip", lambda chip: None)
+    monkeypatch.setattr(triton, "plan", lambda call: FunctionPlan("portable", None))
+    inputs = normal_inputs(4, 4, dtype=torch.float8_e4m3fn)
+    descales = {f"{name}_descale": torch.ones(1) for name in "qkv"}
+    assert wavepair.explain(*inputs, precision="int8", **descales).path == "hip"
 
 
 @pytest.fixture

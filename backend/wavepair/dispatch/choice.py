@@ -59,11 +59,10 @@ def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
         notice = f"{label} would be no faster on {call.chip.arch} for this call ({reason})"
     else:
         return route
-    served = exact.served.precision
+    served, step = exact.served.precision, "16 bits" if name == "native" else name
     for path, why in exact.declined.items():
         if route.declined.get(path, why) != why:
-            bits = served.name if served.reduced else "16 bits"
-            exact.declined[path] = f"{route.declined[path]}; in {bits}, {why}"
+            exact.declined[path] = f"{route.declined[path]}; in {step}, {why}"
     notice += f"; computing in {served.name if served.reduced else call.dtype}"
     return replace(exact, asked=call, notice=notice)
 
