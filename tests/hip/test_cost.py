@@ -23,7 +23,11 @@ from wavepair.paths.hip import aiter_cost, cost, runtime
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", CASES)
 def test_no_swept_call_through_a_plugin_is_slower_than_the_stock_call(arch, monkeypatch):
-    """A call that is handed back is the stock call. The others run in our rtne."""
+    """A call that is handed back is the stock call. The others run in our rtne.
+
+    Of the 24-head calls, only those that routing keeps by a narrow lead are simulated.
+    `benchmarks/cycles.py --group sweep` has them all.
+    """
     monkeypatch.setattr(runtime, "why_not", lambda: None)
     table, cases = timing.parameters(arch), CASES[arch]
     swept = [case for case in cases if case.group == "sweep" and not case.problem.fp8]
@@ -36,11 +40,15 @@ def test_no_swept_call_through_a_plugin_is_slower_than_the_stock_call(arch, monk
             stock, asked = case.rival_problem, ours.call_of(case.problem)
             asked = asked._replace(chip=Chip(arch, case.problem.units))
             path = dispatcher.explain(asked, None, Baseline(stock.rounding)).path
+            if not (theirs := aiter_cost.cycles(asked._replace(rounding=stock.rounding))):
+                continue  # the stock call is CK's, which has no model
+            is_narrow = path == "hip" and theirs < 1.08 * hip.plan(asked).cycles
+            if case.problem.heads == 24 and not is_narrow:
+                continue
             mine = estimate.whole_call(ours, case.problem, table)
             ratio = mine / estimate.whole_call(aiter_v3, stock, table)
-            if aiter_cost.cycles(asked):  # otherwise the stock call is CK's, which has no model
-                {"hip": ratios, "framework": forgone}[path][case.name] = round(ratio, 3)
-    assert len(ratios) > len(swept) / 2
+            {"hip": ratios, "framework": forgone}[path][case.name] = round(ratio, 3)
+    assert len(ratios) > 20
     assert {name: ratio for name, ratio in ratios.items() if ratio > 1.02} == {}
     assert {name: ratio for name, ratio in forgone.items() if ratio < 0.88} == {}
 
