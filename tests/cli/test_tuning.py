@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 
 import wavepair
 from tests.support.reference import normal_inputs
-from wavepair.dispatch import dispatcher, routing, tuning_file
+from wavepair.cli import workloads
+from wavepair.core.devices import Chip
+from wavepair.dispatch import dispatcher, routing, tuning, tuning_file
 from wavepair.dispatch.tuning_file import Gpu, Route, TuningFileError
 
 SAMPLE = Path(__file__).parents[1] / "released/tuning-v1.toml"
@@ -181,3 +184,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(file, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         tuning_file.write(file, tuning_file.read(SAMPLE))
     assert file.read_text() == TEXT and list(file.parent.iterdir()) == [file]
+
+
+@pytest.mark.parametrize("precision", workloads.REDUCED)
+def test_a_route_of_each_precision_is_saved_and_steers_only_it(precision, monkeypatch, tmp_path):
+    chip, path = Chip("gfx950", 256), tmp_path / "tuning.toml"
+    calls = {name: workloads.parse(f"1x8x512,{name}", chip).call for name in workloads.REDUCED}
+    route = replace(tuning.route_of(calls[precision]), order=["triton"])
+    tuning_file.write(path, tuning_file.Tuning(tuning.gpu_of(chip), {}, [route]))
+    monkeypatch.setenv("WAVEPAIR_TUNING", str(path))
+    assert [name for name, call in calls.items() if tuning.order(call)] == [precision]

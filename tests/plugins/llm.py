@@ -42,7 +42,7 @@ def rounds(folder, speculate):
     return [together] if speculate else [scored, together]
 
 
-def vllm(backend, ranks=1, aiter=False, speculate=False, **settings):
+def vllm(backend, ranks=1, aiter=False, speculate=False, cache="auto", **settings):
     """Speculates by n-grams."""
     folder = models.wide_smollm2(WHOLE_MODEL)
     ngrams = {"method": "ngram", "num_speculative_tokens": DRAFT_TOKENS}
@@ -62,7 +62,7 @@ def vllm(backend, ranks=1, aiter=False, speculate=False, **settings):
         *["vllm", "serve", folder, "--attention-backend", backend, *ADDRESS],
         *f"--max-num-batched-tokens {CHUNK_TOKENS} --max-num-seqs 8 --max-model-len 512".split(),
         *["--block-size", 16, "--kv-cache-memory-bytes", 1 << 27, "--enforce-eager"],
-        *["--shutdown-timeout", 30],
+        *["--shutdown-timeout", 30, "--kv-cache-dtype", cache],
         *["--enable-prompt-tokens-details", "--tensor-parallel-size", ranks],
         *(drafting if speculate else []),
         settings=settings | ({"USE_GPU_MODEL_RUNNER": "1"} if speculate else {}),
@@ -93,7 +93,7 @@ def vllm(backend, ranks=1, aiter=False, speculate=False, **settings):
     return Served(run, logprobs, cached, generated, sum(map(int, accepted)))
 
 
-def sglang(backend, ranks=1, aiter=False, speculate=False, **settings):
+def sglang(backend, ranks=1, aiter=False, speculate=False, cache="auto", **settings):
     """Speculates with the model as its own draft."""
     folder = models.wide_smollm2(WHOLE_MODEL)
     drafting = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folder]
@@ -108,7 +108,7 @@ def sglang(backend, ranks=1, aiter=False, speculate=False, **settings):
     run = frameworks.run(
         "sglang",
         *["sglang", "serve", "--model-path", folder, "--attention-backend", backend, *ADDRESS],
-        *["--device", "cpu", "--chunked-prefill-size", CHUNK_TOKENS],
+        *["--device", "cpu", "--chunked-prefill-size", CHUNK_TOKENS, "--kv-cache-dtype", cache],
         *["--max-total-tokens", 4096, "--skip-server-warmup", "--tp-size", ranks],
         *(drafting if speculate else []),
         settings=settings | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(ranks)))},

@@ -68,6 +68,20 @@ def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve,
     check(stock, ours, ranks, FP8_NATS)
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_prefill_runs_in_int8(serve, stock, arch):
+    """Forced, so every call that is counted ran in that precision."""
+    ours = serve("wavepair_int8", aiter=True, WAVEPAIR_SIMULATE=arch, WAVEPAIR_PATH="hip")
+    assert re.search(f"rank 0 is wavepair_int8 .* {arch}", ours.run.log)
+    assert serve is llm.vllm or "MiB for our workspace" in ours.run.log
+    check(stock, ours, 1, FP8_NATS)
+
+
+def test_prefill_reads_an_mi300xs_fp8_cache(serve, stock):
+    settings = {"WAVEPAIR_SIMULATE": "gfx942", "WAVEPAIR_PATH": "hip"}
+    check(stock, serve("wavepair", aiter=True, cache="fp8_e4m3", **settings), 1, FP8_NATS)
+
+
 def test_speculation_generates_what_the_stock_backend_does_without_it(serve, stock):
     if serve is llm.vllm and os.environ.get("SPECULATE_IN_VLLM") != "1":
         pytest.skip("two minutes, half of them in Triton's interpreter; set SPECULATE_IN_VLLM=1")

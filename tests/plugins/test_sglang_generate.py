@@ -19,7 +19,7 @@ STEPS = 2
 CALLS = STEPS * 2 * 2 * 2
 # Rounding to 8-bit YUV alone puts nearly equal videos one grey level apart, which is 0.04.
 BF16_DISTANCE = 0.06
-FP8_DISTANCE = 0.12
+INT8_DISTANCE = 0.12
 DECODE = "import imageio, numpy, sys; numpy.save(sys.argv[2], imageio.mimread(sys.argv[1]))"
 
 
@@ -104,9 +104,10 @@ def test_two_ulysses_ranks_match_one(generate, ours_on):
     assert video.distance(ours) < BF16_DISTANCE
 
 
-def test_the_fp8_video_is_close_to_the_16_bit_one(generate, ours_on):
-    ours = ours_on("gfx950")
-    [video] = generate("wavepair_fp8", WAVEPAIR_SIMULATE="gfx950", WAVEPAIR_PATH="hip")
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_int8_video_is_close_to_the_16_bit_one(generate, ours_on, arch):
+    ours = ours_on(arch)
+    [video] = generate("wavepair_int8", WAVEPAIR_SIMULATE=arch, WAVEPAIR_PATH="hip")
     assert video.run.calls == {0: {"hip": CALLS}}  # forced, so in the precision asked for
     print(f"distance from the 16-bit video: {video.distance(ours):.4f}")
-    assert video.distance(ours) < FP8_DISTANCE
+    assert video.distance(ours) < INT8_DISTANCE

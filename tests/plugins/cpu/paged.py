@@ -1,8 +1,16 @@
 """Stands in for the Triton kernel with which both servers decode and verify drafts."""
 
+import os
+
 import torch
 
 from tests.support import reference
+
+
+def fp8_dtype():
+    """Of the simulated chip."""
+    is_mi300 = os.environ.get("WAVEPAIR_SIMULATE") == "gfx942"
+    return torch.float8_e4m3fnuz if is_mi300 else torch.float8_e4m3fn
 
 
 def paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):

@@ -4,7 +4,7 @@ from functools import wraps
 from importlib.util import find_spec
 
 import torch
-from paged import paged_attention, rows_of
+from paged import fp8_dtype, paged_attention, rows_of
 
 from tests.support import reference
 
@@ -24,7 +24,21 @@ def default_as_on_rocm(hooks):
 
 
 def patch_aiter_backend(backend):
+    def write(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+        for cache, x, scale in ((k_cache, k, k_scale), (v_cache, v, v_scale)):
+            cache.flatten(0, 1)[slots] = (x / scale).to(cache.dtype)
+
     backend.unified_attention = paged_attention
+    backend.launch_reshape_and_cache_flash = write
+    backend.scaled_fp8_quant = lambda x, scale: ((x / scale).to(backend.fp8_dtype), scale)
+
+
+def use_the_chips_fp8(module):
+    module.fp8_dtype = fp8_dtype()
+
+
+def choose_a_cache_as_on_rocm(module):
+    module._is_hip = True
 
 
 def patch_verification(module):

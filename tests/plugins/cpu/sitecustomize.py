@@ -16,6 +16,8 @@ PATCHES = {
     "sglang.multimodal_gen.runtime.layers.attention.backends.sdpa": "sitecustomize:plant_fault",
     "sglang.srt.arg_groups.platform_hook": "sglang_on_cpu:default_as_on_rocm",
     "sglang.srt.layers.attention.aiter_backend": "sglang_on_cpu:patch_aiter_backend",
+    "sglang.kernels.ops.quantization.fp8_kernel": "sglang_on_cpu:use_the_chips_fp8",
+    "sglang.srt.mem_cache.kv_cache_dtype": "sglang_on_cpu:choose_a_cache_as_on_rocm",
     "sglang.kernels.ops.attention.extend_attention": "sglang_on_cpu:patch_verification",
     "sglang.kernels.ops.kvcache.cache_move": "sglang_on_cpu:use_triton_bookkeeping",
     "sglang.srt.mem_cache.allocation": "sglang_on_cpu:use_triton_bookkeeping",

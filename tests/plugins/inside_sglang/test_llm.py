@@ -7,6 +7,7 @@ from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
+import paged
 import pytest
 import torch
 from aiter.ops import mha
@@ -241,9 +242,10 @@ def test_only_a_chosen_layer_stays_in_16_bits(monkeypatch, served_by, calls, nam
 @pytest.mark.parametrize("gathered", [False, True], ids=["paged", "gathered by SGLang"])
 def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, gathered):
     monkeypatch.setattr(aiter_backend, "is_gfx95_supported", lambda: gathered)
-    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950" if gathered else "gfx942")
     monkeypatch.setenv("WAVEPAIR_PATH", FP8_PATH)
-    fp8, one = aiter_backend.fp8_dtype, torch.ones(1)
+    fp8, one = paged.fp8_dtype(), torch.ones(1)
+    monkeypatch.setattr(aiter_backend, "fp8_dtype", fp8)
     batch = batches.batch([256], [44])
     stored = batch._replace(pool_k=(batch.pool_k * 4).to(fp8), pool_v=(batch.pool_v * 2).to(fp8))
     backend, forward_batch = backend_for("aiter", stored, "wavepair_fp8", kv_cache_dtype=fp8)
@@ -269,6 +271,14 @@ def test_the_triton_backends_fp8_prefix_keeps_its_descales(monkeypatch, served_b
     with served_by(hip=1):
         out = backend.forward(*arguments, save_kv_cache=False)
     assert relative_error(out.view_as(batch.q), batch.exact(SCALE)) < FP8_ERROR
+
+
+def test_the_torch_backends_fp8_cache_is_read_unscaled(served_by):
+    batch, fp8 = batches.batch([256], [44]), torch.float8_e4m3fnuz
+    stored = batch._replace(pool_k=batch.pool_k.to(fp8), pool_v=batch.pool_v.to(fp8))
+    with served_by(hip=1):
+        out = attend("torch_native", stored)
+    assert relative_error(out, stored.exact(SCALE)) < BF16_ROUNDING
 
 
 def test_a_kernel_that_we_do_not_replace_is_counted(served_by):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from aiter.ops import mha
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 from vllm.v1.attention.ops.paged_attn import PagedAttention
@@ -90,7 +91,7 @@ def attend(host, batch, name="wavepair", drafts=0, descales=(1, 1), **options):
     layer = SimpleNamespace(layer_name="model.layers.3.attn", _k_scale=k_scale, _v_scale=v_scale)
     pools = batch.pool_k / k_scale, batch.pool_v / v_scale
     if options.get("cache_dtype") == "fp8":
-        pools = (x.to(torch.float8_e4m3fn).view(torch.uint8) for x in pools)
+        pools = (x.to(current_platform.fp8_dtype()).view(torch.uint8) for x in pools)
     q, k, v = (torch.cat([x, x[:1].expand(3, -1, -1) * torch.nan]) for x in batch[:3])
     out = torch.full_like(q, 7)
     built = metadata(wrap(backend), batch, config, capture, "attn_type" not in options)
@@ -285,11 +286,15 @@ def test_a_layer_that_shares_a_cache_reads_it(served_by, host):
 
 
 @every_host
-def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, host):
-    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [("gfx942", "wavepair"), ("gfx942", "wavepair_int8"), ("gfx950", "wavepair_fp8")],
+)
+def test_an_fp8_cache_keeps_its_descales(monkeypatch, served_by, host, arch, name):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
     batch = batches.batch([256], [44], BLOCK)
     with served_by(hip=1):
-        out = attend(host, batch, "wavepair_fp8", descales=(0.25, 0.5), cache_dtype="fp8")
+        out = attend(host, batch, name, descales=(0.25, 0.5), cache_dtype="fp8")
     assert relative_error(out, batch.exact(SCALE)) < FP8_ERROR
 
 

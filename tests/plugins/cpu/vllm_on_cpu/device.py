@@ -2,6 +2,7 @@ import os
 from importlib import import_module
 from unittest import mock
 
+import paged
 from vllm.platforms.cpu import CpuPlatform
 
 
@@ -28,6 +29,10 @@ class Platform(CpuPlatform):
     def uses_standalone_cpu_model_runner(cls):
         """It cannot speculate. The GPU's runner can, slowly, in Triton's interpreter."""
         return "USE_GPU_MODEL_RUNNER" not in os.environ
+
+    @classmethod
+    def fp8_dtype(cls):
+        return paged.fp8_dtype()
 
     @classmethod
     def import_kernels(cls):

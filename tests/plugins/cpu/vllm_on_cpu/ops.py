@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-from paged import paged_attention, rows_of
+from paged import fp8_dtype, paged_attention, rows_of
 
 
 def patch_bookkeeping(cpu_ops):
@@ -60,7 +60,8 @@ def write_cache(key, value, key_cache, value_cache, slots, cache_dtype, k_scale,
     live = (slots >= 0).nonzero()[:, 0]
     where = slots[live] // key_cache.shape[1], slots[live] % key_cache.shape[1]
     for cache, x, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
-        cache[where] = (x[live] / scale).to(cache.dtype)
+        dtype = fp8_dtype() if cache.itemsize == 1 else cache.dtype
+        cache[where] = (x[live] / scale).to(dtype).view(cache.dtype)
 
 
 def _length(rows):
