@@ -18,7 +18,7 @@ from wavepair.plugins import integration
 
 # AITER and ROCm have no entry, since no release of either has been run.
 _TESTED = {
-    "torch": ("2.11.0", "2.13.0"),
+    "torch": ("2.11.0", "2.13.0", "2.14.0", "2.15.0"),
     "triton": ("3.6.0",),
     **integration.TESTED_VERSIONS,
 }
