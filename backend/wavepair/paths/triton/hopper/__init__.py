@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.experimental.gluon.language import shared_memory_descriptor
 
 from wavepair.core import config
 from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_lse
@@ -17,6 +18,9 @@ from wavepair.paths.triton.launch import MAX_PROGRAMS, SCRATCH_BYTES, Constants,
 from wavepair.paths.triton.numerics import TRITON_DTYPES
 
 _TILE_ROWS, _KEYS = 2 * layouts.ROWS.value, layouts.KEYS.value
+
+if not hasattr(shared_memory_descriptor, "_reinterpret"):  # Triton 3.9 has only its public name
+    shared_memory_descriptor._reinterpret = shared_memory_descriptor.reinterpret
 
 
 @dataclass(frozen=True)
