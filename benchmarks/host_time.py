@@ -74,6 +74,9 @@ def repeated_call(kind: str) -> Callable[[], Any]:
         "lse": {"causal": True, "return_lse": True},
         "fp8": {"precision": "fp8"},
     }
+    if kind == "fp8":  # a shorter call would run in 16 bits
+        q, k, v = torch.empty(3, 1, 16384, 8, 128, dtype=torch.bfloat16)
+        assert wavepair.explain(q, k, v, precision="fp8").precision == "fp8"
     if kind in dense:
         return partial(wavepair.flash_attn_func, q, k, v, **dense[kind])
 
