@@ -58,6 +58,16 @@ def test_each_precision_has_a_backend(monkeypatch, calls, name, precision):
     assert [call.precision.name for call in calls] == [precision]
 
 
+def test_a_backend_that_the_user_sets_later_is_not_overruled(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=0")
+    enable(model := small_wan.transformer(), "int8")
+    for block in model.blocks:
+        block.attn1.set_attention_backend("wavepair")
+        block.attn2.set_attention_backend("wavepair")
+    step(model)
+    assert set(backends(model).values()) == {"wavepair"}
+
+
 def test_wan_runs_on_the_hip_kernel_until_reset(gfx942, served_by):
     model, other = small_wan.transformer().bfloat16(), small_wan.transformer().bfloat16()
     enable(model)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,19 +36,20 @@ def enable(target: Any, precision: str = "native") -> None:
             f"{precision_policy.VARIABLE} names steps, so enable() needs the whole pipeline"
         )
     layers = _attention_layers(target)
+    for _, _, layer in layers:
+        layer.processor._attention_backend = _BACKENDS["native"]
     for name, cross, layer in layers:
-        own_precision = precision_policy.layer_precision(
-            precision, precision_policy.layer_index(name), cross
-        )
-        layer.processor._attention_backend = _BACKENDS[own_precision]
-        if hook := vars(layer).pop("_wavepair_hook", None):
+        own = precision_policy.layer_precision(precision, precision_policy.layer_index(name), cross)
+        if own != "native":
+            layer.processor._attention_backend = _BACKENDS[own]
+        for hook in vars(layer).pop("_wavepair_hooks", ()):
             hook.remove()
-        # Layers may share one processor, so a choice that varies is made again before each call.
         if keep != precision_policy.Keep16Bit():
-            choose = partial(
-                _choose_backend, own_precision, keep, pipeline if keep.has_steps else None
+            keeper = _Keeper(precision, own == "native", keep, pipeline if keep.has_steps else None)
+            layer._wavepair_hooks = (
+                layer.register_forward_pre_hook(keeper.before),
+                layer.register_forward_hook(keeper.after, always_call=True),
             )
-            layer._wavepair_hook = layer.register_forward_pre_hook(choose)
     if precision != "native":
         precision_policy.report_unmatched([(name, cross) for name, cross, _ in layers])
 
@@ -76,14 +78,30 @@ def _attention_layers(target: Any) -> list[tuple[str, bool, Any]]:
     return layers
 
 
-def _choose_backend(
-    precision: str, keep: precision_policy.Keep16Bit, pipeline: Any, layer: Any, arguments: Any
-) -> None:
-    if layer.processor._attention_backend not in _BACKENDS.values():
-        return
-    if pipeline is not None and _step_is_kept(keep, pipeline.scheduler):
-        precision = "native"
-    layer.processor._attention_backend = _BACKENDS[precision]
+@dataclass
+class _Keeper:
+    """Takes one layer to 16 bits for the length of a call, since layers may share a processor.
+
+    Between calls the processor has the backend that `enable` gave it. Any other is the user's.
+    """
+
+    precision: str
+    always: bool
+    keep: precision_policy.Keep16Bit
+    pipeline: Any
+    keeping: bool = False
+
+    def before(self, layer: Any, arguments: Any) -> None:
+        self.keeping = layer.processor._attention_backend == _BACKENDS[self.precision] and (
+            self.always
+            or (self.pipeline is not None and _step_is_kept(self.keep, self.pipeline.scheduler))
+        )
+        if self.keeping:
+            layer.processor._attention_backend = _BACKENDS["native"]
+
+    def after(self, layer: Any, arguments: Any, output: Any) -> None:
+        if self.keeping:
+            layer.processor._attention_backend = _BACKENDS[self.precision]
 
 
 @torch.compiler.disable
