@@ -103,6 +103,7 @@ def test_what_a_plugin_hands_back(install_hopper, options, served_by):
         ("mxfp6", {}, "fp8"),
         ("int8", {"len_q": 256}, "native"),
         ("fp8", {"len_q": 1024, "len_k": 1024, "causal": True}, "native"),
+        ("fp8", {"len_q": 2048, "len_k": 2048, "causal": True}, "native"),
     ],
 )
 def test_hopper_quantizes_only_where_that_pays(install_hopper, asked, options, precision):
