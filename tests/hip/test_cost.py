@@ -55,7 +55,8 @@ def test_no_swept_call_through_a_plugin_is_slower_than_the_stock_call(arch, monk
 
 @pytest.mark.slow
 def test_the_recorded_costs_are_what_the_command_fits():
-    key = "gfx942 AITER bf16 rtz"
+    """For one of ours, since AITER's depend on which of its releases is at hand."""
+    key = "gfx942 attention 16-bit/16-bit 128/128 384x64 exact"
     assert costs.variants()[key]() == pytest.approx(config.table("costs")[key], rel=0.01, abs=1)
 
 
