@@ -85,7 +85,7 @@ def test_rounding_to_nearest_has_no_bias(target, rounding):
     out, _ = target.attend(q, k, v, rounding=rounding)
     bias = (out / attention(q, k, v)[0] - 1).mean().abs()
     # Truncating the output gives 3e-3. Hopper's narrow FP8 accumulator gives 7e-4.
-    limit = 1e-3 if target.device == "cuda" else 5e-4
+    limit = 1e-3 if target.arch == "sm_90" else 5e-4
     assert bias < (limit if target.variant.has(EIGHT_BIT) else 1e-4)
 
 

@@ -53,4 +53,4 @@ def test_a_large_mean_key_is_removed_and_the_lse_corrected(
     assert relative_error(out, exact) < TOTAL_ERROR
     assert (lse - exact_lse).abs().max() < 0.02
     monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
-    assert relative_error(attend(q, k, v), exact) > 2 * TOTAL_ERROR
+    assert relative_error(attend(q, k, v), exact) > 3 * TOTAL_ERROR

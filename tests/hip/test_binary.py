@@ -47,7 +47,14 @@ def test_no_packed_instruction_stalls_the_matrix_pipe(kernel):
 @each(manifest.kernels("gfx942", "attention"))
 def test_gfx942_uses_the_small_matrix_instruction(kernel):
     opcodes = {x.opcode for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX}
-    assert opcodes and all("_16x16x" in opcode for opcode in opcodes)
+    expected = {"v_mfma_f32_16x16x16_bf16"}
+    if kernel.pv == "fp8":
+        expected = {"v_mfma_f32_16x16x32_fp8_fp8"}
+        if not kernel.paged:  # it rotates 16-bit queries
+            expected |= {"v_mfma_f32_16x16x16_bf16", "v_mfma_f32_16x16x16_f16"}
+        if kernel.qk == "int8":
+            expected.add("v_mfma_i32_16x16x32_i8")
+    assert opcodes == expected
 
 
 @each([x for x in manifest.kernels("gfx950") if x.role == "attention" or x.pv == "fp8"])

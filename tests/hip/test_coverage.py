@@ -85,3 +85,5 @@ def test_every_instruction_runs(kernel, compute_units, monkeypatch):
     # Besides register copies for paths that no plan takes, a kernel has one of these: the load of a
     # descale of Q, if it takes no FP8 queries; or two reads in a dead copy of gfx942's first phase.
     assert len([line for line in missed if "v_mov_b" not in line]) <= 3, missed
+    if (kernel.code_object.arch, kernel.qk) == ("gfx950", "fp8"):  # these have only a few copies
+        assert len(missed) <= 4 and all("v_mov_b32_e32 v" in line for line in missed), missed

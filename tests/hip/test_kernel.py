@@ -157,7 +157,11 @@ def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_s
         kernels |= {simulated.load(x.code_object).kernel(x.kernel) for x in launches}
         assert relative_error(out, exact) < 5e-3
 
+    compute_units(7)  # the combine kernel has code that only batched calls run
+    inputs = normal_inputs(9, 1500)
+    launches, (out, _) = planned(*inputs, rounding=rounding)
+    executed += run(launches)
+    assert relative_error(out, attention(*inputs)[0]) < 5e-3
+
     assert len(kernels) == 2
-    missed = never_run(kernels, executed)
-    # The combine kernel has one register copy that only batched calls run.
-    assert len(missed) <= 1 and all("v_mov_b32_e32 v" in line for line in missed), missed
+    assert not never_run(kernels, executed)
