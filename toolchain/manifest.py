@@ -1,7 +1,7 @@
 """What a .hip file states with kernels/common/manifest.h, read from the compiler's LLVM IR.
 
 The IR holds each `KernelInfo` as a list of integers. Its debug information names them, and gives
-the layout of `Params`.
+the layout of the kernels' argument.
 """
 
 import re
@@ -18,7 +18,7 @@ def of(ir: str) -> dict[str, Any]:
     if not infos:
         return {"kernels": []}
     types = _Types(ir)
-    params = types.named("Params")
+    params = types.aliased("KernelArgument")
     fields = types.elements(types.named("KernelInfo"))
     kernels = []
     for name, integers in infos:
@@ -48,6 +48,10 @@ class _Types:
     def named(self, name: str) -> _Node:
         composites = (node for node in self._nodes.values() if node["kind"] == "CompositeType")
         return next(node for node in composites if node.get("name") == name)
+
+    def aliased(self, name: str) -> _Node:
+        alias = next(node for node in self._nodes.values() if node.get("name") == name)
+        return self._nodes[alias["baseType"]]
 
     def elements(self, composite: _Node) -> list[_Node]:
         """Fields or enumerators."""

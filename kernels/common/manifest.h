@@ -13,6 +13,7 @@ namespace wavepair {
 
 // In the order in which a call launches them. Only attention is always needed.
 enum class Role : u32 {
+  kSparse,    // a pass that orders tokens or chooses blocks; see sparse/params.h
   kSmooth,    // fills Params::smoothing
   kQuantize,  // converts K and V to the formats that attention reads, and gathers their pages
   kAttention,
@@ -78,6 +79,12 @@ struct KernelInfo {
   u32 max_page_factor = (1 << 24) - 1;
 };
 
+// What the kernels of a file take. One with a struct of its own names it before any #include.
+#ifndef KERNEL_ARGUMENT
+#define KERNEL_ARGUMENT Params
+#endif
+using KernelArgument = struct KERNEL_ARGUMENT;
+
 }  // namespace wavepair
 
 // Starts the definition of a kernel, whose body sees `params`. The rest of the arguments are a
@@ -86,8 +93,8 @@ struct KernelInfo {
 #define EXPORT_KERNEL(name, ...)                                                            \
   extern "C" __attribute__((constant, used)) constexpr ::wavepair::KernelInfo info_##name = \
       (__VA_ARGS__);                                                                        \
-  DEVICE void name([[maybe_unused]] ::wavepair::Params params)
+  DEVICE void name([[maybe_unused]] ::wavepair::KernelArgument params)
 #else
 #define EXPORT_KERNEL(name, ...) \
-  KERNEL((__VA_ARGS__).threads) name([[maybe_unused]] ::wavepair::Params params)
+  KERNEL((__VA_ARGS__).threads) name([[maybe_unused]] ::wavepair::KernelArgument params)
 #endif
