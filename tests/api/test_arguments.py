@@ -55,7 +55,7 @@ CHANGES = [
     *({"dropout_p": 0.5}, {"softmax_scale": 2.0}, {"causal": True}, {"softcap": 9.0}),
     *({"window_size": (3, -1)}, {"window_size": (-1, 3)}, {"deterministic": True}),
     *({"layout": "bhsd"}, {"precision": "fp8"}, {"rounding": "rtz"}, {"return_lse": True}),
-    *({"max_seqlen_q": 7}, {"max_seqlen_k": 11}),
+    *({"max_seqlen_q": 7}, {"max_seqlen_k": 11}, {"density": 0.5}),
 ]
 
 

@@ -38,19 +38,21 @@ def flash_attn_func(
     v_descale: Tensor | None = None,
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
+    density: float = 1.0,
 ) -> Any:
     """Attention over a batch: q is [B, Sq, H, D], k and v are [B, Sk, Hkv, D].
 
     With `layout="bhsd"` the two middle axes are swapped, in the output too. Causal masks align
     bottom-right. Returns the output, or with `return_lse` the output and the fp32 natural-log
-    LSE, [B, H, Sq]. A row with no keys gives 0 and -inf.
+    LSE, [B, H, Sq]. A row with no keys gives 0 and -inf. A `density` below 1 computes only that
+    share of the scores exactly, and estimates the rest.
     """
     request = Request(
         q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, causal=causal,
         window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
         deterministic=deterministic, layout=layout, precision=precision, rounding=rounding,
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, sinks=sinks, key_mask=key_mask,
+        v_descale=v_descale, sinks=sinks, key_mask=key_mask, density=density,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 
@@ -83,6 +85,7 @@ def flash_attn_varlen_func(
     v_descale: Tensor | None = None,
     sinks: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    density: float = 1.0,
 ) -> Any:
     """Attention over packed sequences: q is [total_q, H, D], k and v are [total_k, Hkv, D].
 
@@ -98,7 +101,7 @@ def flash_attn_varlen_func(
         return_lse=return_lse, out=out, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table, sinks=sinks,
-        seqused_k=seqused_k,
+        seqused_k=seqused_k, density=density,
     )  # fmt: skip
     return _attend(request, return_attn_probs)
 

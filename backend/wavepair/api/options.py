@@ -37,6 +37,12 @@ def _probability(name: str, given: Any) -> float:
     return value
 
 
+def _density(name: str, given: Any) -> float:
+    if (value := _number(given)) is None or not 0 < value <= 1:
+        raise ValueError(f"{name} must be a number in (0, 1], not {given!r}")
+    return value
+
+
 def _scale(name: str, given: Any) -> float | None:
     # FlashAttention-3's order, (q, k, v, softmax_scale, causal), would put a bool here.
     if (value := _number(given)) is None and given is not None:
@@ -91,6 +97,7 @@ class Options(NamedTuple):
     return_lse: Annotated[bool, Kind("bool", flag)] = False
     max_seqlen_q: Annotated[int | None, Kind("SymInt", _length)] = None  # varlen calls need both
     max_seqlen_k: Annotated[int | None, Kind("SymInt", _length)] = None
+    density: Annotated[float, Kind("float", _density)] = 1.0
 
 
 KINDS: dict[str, Kind] = {

@@ -71,6 +71,7 @@ class Request:
             return_lse=options.return_lse,
             packed_queries=0 if cu_seqlens_q is None else q.shape[0],
             extras=frozenset(spec.feature for spec in given if spec.is_extra),
+            density=options.density,
         )
 
     def operands(self, call: Call, out: Tensor | None) -> Operands:

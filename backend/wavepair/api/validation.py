@@ -47,6 +47,8 @@ def check_form(request: Request) -> Request:
     else:
         for name in ("q", "k", "v"):
             _check_rank(name, named[name], 4, request.options.layout)
+    if request.options.density < 1:
+        _check_sparse_form(request)
     return request
 
 
@@ -89,6 +91,23 @@ def _check_varlen_form(request: Request) -> None:
             _check_rank(name, x, 4, "pages, page size, heads, head dim")
     if tensors.block_table is not None:
         _check_rank("block_table", tensors.block_table, 2, "batch, pages per sequence")
+
+
+def _check_sparse_form(request: Request) -> None:
+    """Tokens are reordered, and keys averaged, so nothing may depend on a key's place or score."""
+    tensors, scalars = request.tensors, request.options
+    for name, given in (
+        ("causal", scalars.causal),
+        ("window_size", tuple(scalars.window_size) != (-1, -1)),
+        ("softcap", scalars.softcap > 0),
+        ("dropout_p", scalars.dropout_p > 0),
+        ("alibi_slopes", tensors.alibi_slopes is not None),
+        ("block_table", tensors.block_table is not None),
+        ("sinks", tensors.sinks is not None),
+        ("key_mask", tensors.key_mask is not None),
+    ):
+        if given:
+            raise ValueError(f"density below 1 is for plain, unmasked attention, not with {name}")
 
 
 def _sizes(request: Request) -> dict[str, int]:

@@ -45,6 +45,7 @@ class Feature(str, Enum):
     SINKS = "sinks"
     KEY_MASK = "key_mask"
     SEQUSED_K = "seqused_k"
+    SPARSE = "density"
 
 
 class Call(NamedTuple):
@@ -74,6 +75,11 @@ class Call(NamedTuple):
     return_lse: bool
     packed_queries: int = 0  # varlen: the length of q's token axis
     extras: frozenset[Feature] = frozenset()  # of the optional tensors that no field above tells of
+    density: float = 1.0  # the share of each sequence's scores that is computed exactly
+
+    @property
+    def sparse(self) -> bool:
+        return self.density < 1
 
     @property
     def alibi(self) -> bool:
@@ -108,6 +114,7 @@ class Call(NamedTuple):
             Feature.DROPOUT: self.dropout_p > 0,
             Feature.FP8_INPUTS: self.kv_dtype in FP8_DTYPES,
             Feature.NONPOSITIVE_SCALE: self.scale < _SMALLEST_SCALE,
+            Feature.SPARSE: self.sparse,
         }
         features = [feature for feature, wanted in asked.items() if wanted]
         if self.precision.reduced:

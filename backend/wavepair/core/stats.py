@@ -26,7 +26,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def stats() -> dict[str, int]:
-    """Calls served by each path in this process, such as `{"hip": 120, "aiter": 3}`."""
+    """Calls served by each path in this process, such as `{"hip": 120, "aiter": 3}`.
+
+    "sparse" is no path: it says how many of those calls had a density below 1.
+    """
     with _lock:
         return dict(_calls)
 

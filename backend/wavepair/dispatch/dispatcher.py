@@ -84,6 +84,8 @@ def dispatch(route: Route, operands: Operands) -> Result | Refusal:
         return dispatch(decide(route.asked, route.baseline), operands)
     if route.path:
         stats.count(route.path)
+        if route.served.sparse:
+            stats.count("sparse")
     return result
 
 

@@ -107,6 +107,7 @@ def sample_of(call: Call) -> Call:
         scale=scale if call.scale > 0 else call.scale,
         window=(150 if left >= 0 else -1, 40 if right >= 0 else -1),
         softcap=5.0 if call.softcap else 0.0,
+        density=1 - 2**-20 if call.sparse else 1.0,  # every block is listed, so dense is the answer
     )
 
 
