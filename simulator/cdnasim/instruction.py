@@ -51,7 +51,9 @@ class Operand:
 
 _CONTROL = re.compile(r"s_(nop|waitcnt|barrier|endpgm|setprio|sleep|branch|cbranch_\w+|setpc_b64)$")
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
-_NO_DESTINATION = re.compile(r"s_(cmp|bitcmp|setreg)|ds_write|\w+_store_|global_load_lds|v_nop")
+_NO_DESTINATION = re.compile(
+    r"s_(cmp|bitcmp|setreg)|ds_write|ds_add_u32|\w+_store_|global_load_lds|v_nop"
+)
 _TWO_DESTINATIONS = re.compile(r"v_\w+_co_u32|v_mad_[iu]64|v_div_scale|v_(permlane\d+_)?swap")
 _READS_DESTINATION = re.compile(
     r"s_(addk|mulk|cmov|bitset)|v_(fmac|smfmac|dot\d+c|writelane|(permlane\d+_)?swap)"

@@ -21,6 +21,7 @@ class Access(NamedTuple):
     width: int  # bytes per lane
     is_write: bool
     data: NDArray[np.uint8] | None = None  # [waves, lanes, width], of a write to LDS
+    is_atomic: bool = False  # such writes commute
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,11 @@ class Lds:
         width, busy = data.shape[-1], addresses != IDLE
         places = self._places(workgroups, addresses, width)
         _windows(self._bytes, self._bytes.size, width)[places[busy]] = _as_items(data)[busy]
+
+    def add(self, workgroups: NDArray, addresses: NDArray[np.int64], words: NDArray) -> None:
+        """Atomically, to aligned dwords."""
+        places, busy = self._places(workgroups, addresses, 4), addresses != IDLE
+        np.add.at(self._bytes.view(np.uint32), places[busy] // 4, words[busy])
 
     def _places(self, workgroups: NDArray, addresses: NDArray[np.int64], width: int) -> NDArray:
         """Idle lanes are sent to the start of their workgroup's LDS."""

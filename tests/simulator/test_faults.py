@@ -74,6 +74,9 @@ LDS_RACES = {
     "a permute in the count": "ds_write_b32 v1, v0; ds_bpermute_b32 v4, v1, v0; s_waitcnt lgkmcnt(<2|1>); s_barrier; !ds_read_b32 v3, v2",
     "one byte": "ds_write_b16 v1, v0; !ds_read_u8 v3, v2 offset:<1|2>",
     "second of a pair": "ds_write_b32 v1, v0; !ds_read2st64_b32 v[4:5], v2 offset0:4 offset1:<0|2>",
+    "read after atomics": f"ds_add_u32 v1, v0; ds_add_u32 v2, v0; <|{SYNC}>; !ds_read_b32 v3, v2",
+    "atomic after a write": f"ds_write_b32 v1, v0; <|{SYNC}>; !ds_add_u32 v2, v0; ds_add_u32 v1, v0",
+    "atomic in flight at the barrier": "ds_add_u32 v1, v0; <|s_waitcnt lgkmcnt(0)>; s_barrier; !ds_read_b32 v3, v2",
     "waves on different paths": f"{ONLY_WAVE_1}; ds_write_b32 v1, v0; <|{SYNC}>; s_endpgm; 1: <|s_barrier>; !ds_read_b32 v3, v2",
 }  # fmt: skip
 

@@ -30,6 +30,7 @@ class _Touch(NamedTuple):
     width: int
     is_write: bool
     data: NDArray | None  # a write's bytes, if equal writes are allowed
+    is_atomic: bool
 
     def part(self, lanes: NDArray[np.bool_]) -> "_Touch":
         return self._replace(
@@ -72,9 +73,8 @@ class LdsRaces:
             waves = cohort.waves.repeat(busy.sum(axis=1))
             keep = Check.ALLOW_EQUAL_WRITES in self._checks
             data = access.data[busy] if keep and access.data is not None else None
-            touch = _Touch(
-                instruction, places, waves, issued[waves], access.width, access.is_write, data
-            )
+            kind = access.width, access.is_write, data, access.is_atomic
+            touch = _Touch(instruction, places, waves, issued[waves], *kind)
             self._touches.append(touch)
             if instruction.loads_to_lds:
                 cells = touch.cells(4)
@@ -109,16 +109,20 @@ class LdsRaces:
         writer = np.full(self._bytes // cell_bytes, _NOBODY, np.int16)
         written = np.empty(len(writer), f"u{cell_bytes}")
         located = [(touch, touch.cells(cell_bytes)) for touch in self._touches]
-        for touch, where in located:
+        stored = np.zeros(len(writer), bool)  # written, and not only by atomics
+        for touch, where in sorted(located, key=lambda pair: not pair[0].is_atomic):
             if touch.is_write:
-                writer[where] = touch.waves[:, None]
+                writer[where], stored[where] = touch.waves[:, None], not touch.is_atomic
             if touch.data is not None:
                 written[where] = touch.data.view(written.dtype)
         # Writes go first, so that each read meets the marks of those that were allowed.
         for touch, where in sorted(located, key=lambda pair: not pair[0].is_write):
             other = writer[where]
             clashes = (other != _NOBODY) & (other != touch.waves[:, None])
-            if touch.data is not None:
+            if touch.is_atomic:
+                writer[where[clashes]] = _SEVERAL
+                clashes &= stored[where]
+            elif touch.data is not None:
                 writer[where[clashes]] = _SEVERAL
                 clashes &= written[where] != touch.data.view(written.dtype)
             if clashes.any():
@@ -142,5 +146,5 @@ class LdsRaces:
 
 
 def _in_flight(counters: WaitCounters) -> tuple[int, int]:
-    accesses = sum(i.opcode.startswith(("ds_read", "ds_write")) for i in counters.lds)
+    accesses = sum(i.opcode.startswith(("ds_read", "ds_write", "ds_add")) for i in counters.lds)
     return accesses, sum(i.loads_to_lds for i in counters.vmem)

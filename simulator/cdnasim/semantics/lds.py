@@ -1,4 +1,4 @@
-"""LDS reads and writes."""
+"""LDS reads, writes and atomic additions."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from cdnasim.cohort import LANES, Cohort
 from cdnasim.faults import UnknownInstruction
 from cdnasim.instruction import Instruction, Operand
-from cdnasim.memory import Access
+from cdnasim.memory import IDLE, Access
 from cdnasim.semantics.cross_lane import require_all_lanes
 from cdnasim.semantics.registry import opcode
 from cdnasim.semantics.transfers import bytes_from, bytes_into, of_active_lanes
@@ -53,6 +53,16 @@ def _write(cohort: Cohort, instruction: Instruction) -> list[Access]:
         cohort.machine.lds.store(cohort.workgroups, access.addresses, data)
         accesses[n] = access._replace(data=data)
     return accesses
+
+
+@opcode("ds_add_u32", modifiers=["offset"])
+def _add(cohort: Cohort, instruction: Instruction) -> list[Access]:
+    address, source = instruction.operands
+    (access,) = _accesses(cohort, instruction, address, is_write=True)
+    if (access.addresses[access.addresses != IDLE] % 4).any():
+        raise UnknownInstruction("an atomic must be aligned to 4 bytes")
+    cohort.machine.lds.add(cohort.workgroups, access.addresses, cohort.read(source, np.uint32))
+    return [access._replace(is_atomic=True)]
 
 
 def _load(cohort: Cohort, access: Access) -> NDArray:

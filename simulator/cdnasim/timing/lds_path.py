@@ -26,7 +26,10 @@ class BankCost(NamedTuple):
 
 
 def bank_cost(pattern: Pattern, chip: Parameters) -> BankCost:
-    """Each phase lasts as many cycles as its busiest bank has distinct words."""
+    """Each phase lasts as many cycles as its busiest bank has distinct words.
+
+    Atomics on one word are taken to follow one another, and to read and then write it.
+    """
     banks = int(chip.lds_write_banks if pattern.is_write else chip.lds_read_banks)
     words_per_lane = -(-pattern.width // _BANK_BYTES)
     phases = _phases(banks, words_per_lane, pattern.is_write)
@@ -34,7 +37,8 @@ def bank_cost(pattern: Pattern, chip: Parameters) -> BankCost:
     for lanes in phases:
         starts = [a // _BANK_BYTES for a in pattern.offsets[lanes].tolist() if a != IDLE]
         load = [0] * banks
-        for word in {start + n for start in starts for n in range(words_per_lane)}:
+        words = [start + n for start in starts for n in range(words_per_lane)]
+        for word in 2 * words if pattern.is_atomic else set(words):
             load[word % banks] += 1
         cycles += max(1, *load)
     return BankCost(cycles, cycles - len(phases), pattern.size)

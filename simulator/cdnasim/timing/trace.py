@@ -30,6 +30,7 @@ class Pattern:
     offsets: NDArray[np.int64]  # per lane, or IDLE
     width: int
     is_write: bool
+    is_atomic: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -95,7 +96,7 @@ class _Recorder:
     def __init__(self, buffers: tuple[Buffer, ...]) -> None:
         self.buffers = buffers
         self.streams: defaultdict[int, Stream] = defaultdict(Stream)
-        self._patterns: dict[tuple[bytes, int, bool], Pattern] = {}
+        self._patterns: dict[tuple[bytes, int, bool, bool], Pattern] = {}
         self._first_stray: int | None = None
 
     def see(self, instruction: Instruction, waves: NDArray, accesses: Sequence[Access]) -> None:
@@ -121,9 +122,9 @@ class _Recorder:
         return list(map(Touch, patterns, bases))
 
     def _pattern(self, offsets: NDArray[np.int64], access: Access) -> Pattern:
-        key = offsets.tobytes(), access.width, access.is_write
+        key = offsets.tobytes(), access.width, access.is_write, access.is_atomic
         if key not in self._patterns:
-            self._patterns[key] = Pattern(offsets.copy(), access.width, access.is_write)
+            self._patterns[key] = Pattern(offsets.copy(), *key[1:])
         return self._patterns[key]
 
     def _moved(self, address: int) -> int:
