@@ -32,6 +32,7 @@ _UNPACKED = Path(__file__).parents[1] / ".cache" / "aiter-wheel"
 RECIPES = {"int8": "i8fp8", "fp8": "fp8", "mxfp6": "mxfp6", "mxfp4": "mxfp4"}
 QUERIES_PER_WORKGROUP = 256
 _THREADS = 512
+LATENT_DIM = 192  # of Q and K; those binaries have half the queries and threads
 
 
 def find(relative_path: str) -> Path | None:
@@ -51,11 +52,13 @@ def v3_path(
     causal: bool = False,
     varlen: bool = False,
     part: str = "MI300",
+    latent: bool = False,
 ) -> str:
     """gfx942 has a second set of binaries, for the part "MI308"."""
     folder = f"gfx942/fmha_v3_fwd/{part}" if arch == "gfx942" else "gfx950/fmha_v3_fwd"
     mode = f"_{rounding}" if (arch, dtype) == ("gfx942", "bf16") else ""
-    return f"{folder}/fwd_hd128_{dtype}{'_causal' * causal}{mode}{'_group' * varlen}.co"
+    dims = ("192x128" if arch == "gfx942" else "192_hd128") if latent else "128"
+    return f"{folder}/fwd_hd{dims}_{dtype}{'_causal' * causal}{mode}{'_group' * varlen}.co"
 
 
 def v4_path(recipe: str, arch: str = "gfx950") -> str:
@@ -122,9 +125,14 @@ def v3_launch(
 ) -> Launch:
     """The launch that AITER's host code makes for [B, S, H, 128], with per-tensor descales.
 
+    Q and K may have 192 channels in a batch of bf16.
+
     With `cu_seqlens`, of the queries and of the keys, B is 1 and the sequences lie end to end.
     """
     (batch, len_q, heads, _), dim = q.shape, v.shape[-1]  # v4 packs Q and K into fewer bytes
+    latent = q.shape[-1] == LATENT_DIM
+    dim_qk, rows = LATENT_DIM if latent else dim, QUERIES_PER_WORKGROUP >> latent
+    unpaired = latent and arch == "gfx942"
     out = torch.empty(batch, len_q, heads, dim, dtype=torch.bfloat16)
     lse = torch.empty(batch, heads, len_q)
     if poison_outputs:
@@ -140,22 +148,23 @@ def v3_launch(
     paired_in_order = causal and not keeps_heads_apart(heads, longest)
     slots = [
         *(x.data_ptr() for x in (out, q, k, v, lse)),
-        dim**-0.5 if scale is None else float(scale),
-        *(len_q, q_token, QUERIES_PER_WORKGROUP * q_token, *q_outer),
+        dim_qk**-0.5 if scale is None else float(scale),
+        *(len_q, q_token, rows * q_token, *q_outer),
         *(heads // k.shape[2], *strides(k)),
-        *(3 if paired_in_order else 5, int(write_lse)),
-        *(k.shape[1], dim, dim, heads, *strides(v), *strides(out)),
+        *(0 if unpaired else 3 if paired_in_order else 5, int(write_lse)),
+        *(k.shape[1], dim_qk, dim, heads, *strides(v), *strides(out)),
         *(*starts, 4 * len_q, *starts),  # the LSE's head stride; then starts with padding
         *(x.data_ptr() for x in descales),
     ]
-    tiles = -(-longest // QUERIES_PER_WORKGROUP)
+    tiles = -(-longest // rows)
     jobs = -(-tiles // 2) if causal else tiles  # causal pairs a tile with its mirror
     grid = (heads, len(cu_seqlens[0]) - 1, jobs) if cu_seqlens else (jobs, heads, batch)
+    grid = (heads, tiles, batch) if unpaired else grid
     dtype = "fp8" if descales else "bf16"
-    binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part))
+    binary = kernel(v3_path(arch, dtype, rounding, causal, bool(cu_seqlens), part, latent))
     inputs = (q, k, v, *descales, *cu_seqlens)
     arguments = packed_arguments(slots).ljust(41 * 16, b"\0")
-    return Launch(binary, arguments, grid, inputs, out, lse)
+    return Launch(binary, arguments, grid, inputs, out, lse, (_THREADS >> latent,))
 
 
 def v4_launch(

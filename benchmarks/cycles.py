@@ -20,7 +20,7 @@ from modelled.rows import Row
 
 RECORDED = Path(__file__).with_name("recorded_cycles.json")
 MANUAL = Path(__file__).parents[1] / "docs/reference/performance.md"
-_DEFAULT_GROUPS = ("loops", "calls", "precisions", "serving")
+_DEFAULT_GROUPS = ("loops", "calls", "precisions", "serving", "windows")
 _TIMELINE_ITERATIONS = 2
 
 

@@ -215,11 +215,24 @@ def _precisions(arch: str) -> list[Case]:
     ]
 
 
-GROUPS = ("loops", "activations", "calls", "precisions", "serving", "sweep")
+def _other_models(arch: str) -> list[Case]:
+    """AITER has 16-bit binaries for latent attention's head dims, and none for the others."""
+    full = _dense(arch, 1, 32, 16384, 16384)
+    return [
+        Case("bf16-d64", "loops", replace(full, head_dims=(64, 64)), None),
+        _against(_LLM, "bf16-mla", "loops", replace(full, head_dims=(192, 128))),
+        Case("bf16-d256", "loops", replace(full, head_dims=(256, 256)), None),
+        Case("bf16-window", "windows", _prefill(arch, (16384, 16384), window=1024), None),
+        Case("bf16-window-mha", "windows", replace(full, causal=True, window=1024), None),
+    ]
+
+
+GROUPS = ("loops", "activations", "calls", "precisions", "serving", "windows", "sweep")
 _ALL = (
     *(*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")),
     *(*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()),
     *(*_low_precision_loops(), *_precisions("gfx942"), *_precisions("gfx950")),
+    *(*_other_models("gfx942"), *_other_models("gfx950")),
 )
 CASES = {
     arch: [x for group in GROUPS for x in _ALL if (x.problem.arch, x.group) == (arch, group)]

@@ -187,6 +187,8 @@ def _small(contender: Contender, problem: Problem, keys: int, queries: int | Non
     """One tile, full unless `queries` says, on one CU so that nothing splits it."""
     tile = contender.tile(problem)
     queries = (queries or tile.queries) // tile.heads
+    if problem.window:  # both of its edges lie inside the sequence
+        problem, keys = replace(problem, window=max(keys, 1)), keys + tile.keys
     lengths = ((queries, keys + queries * problem.causal),)
     return replace(problem, lengths=lengths, heads=tile.heads, kv_heads=1, compute_units=1)
 

@@ -82,6 +82,8 @@ def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
     if problem.page_size:
         k, v = (x.unflatten(0, (-1, problem.page_size)) for x in (k, v))
         options["block_table"] = _scattered_pages(problem)
+    if problem.window:
+        options["window_size"] = problem.window - 1, 0
     modes = {name: getattr(problem, name) for name in ("causal", "rounding", "precision")}
     request = Request(q, k, v, **modes, **options)
     return request.describe()._replace(chip=Chip(problem.arch, problem.units, True)), request

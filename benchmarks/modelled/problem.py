@@ -35,6 +35,7 @@ class Problem:
     precision: str = "native"
     head_dims: tuple[int, int] = (128, 128)
     real_inputs: bool = False  # a language model's activations; otherwise normal random numbers
+    window: int = 0  # of a causal call: the keys that a query sees, its own included; 0 is all
     compute_units: int = 0  # 0 is the whole chip
 
     @property
@@ -53,6 +54,9 @@ class Problem:
     @property
     def scores(self) -> float:
         """Those that the mask keeps."""
+        if self.window:
+            seen = (np.arange(k - q, k).clip(-1, self.window - 1) + 1 for q, k in self.lengths)
+            return self.heads * float(sum(map(np.sum, seen)))
         return self.heads * sum(q * k - self.causal * q * (q - 1) / 2 for q, k in self.lengths)
 
     def matrix_cycles(self, queries: int, keys: int) -> float:

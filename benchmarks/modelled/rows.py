@@ -104,4 +104,8 @@ def _call(contender: Contender, problem: Problem, chip: Parameters) -> Row:
     """Here `busy` counts only the scores that the mask keeps, over all the CUs' cycles."""
     cycles = estimate.whole_call(contender, problem, chip)
     useful = problem.scores * problem.matrix_cycles(1, 1)
-    return {"busy": useful / (cycles * chip.compute_units), "cycles": round(cycles)}
+    row = {"busy": useful / (cycles * chip.compute_units), "cycles": round(cycles)}
+    if problem.window:
+        rate = _cycles_per_score(contender, replace(problem, window=0, causal=False), chip)
+        row["over_dense_rate"] = cycles * chip.compute_units / (problem.scores * rate)
+    return row

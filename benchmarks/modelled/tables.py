@@ -13,9 +13,14 @@ _LOOP_COLUMNS = (
     *("bytes_per_mfma", "rival_bytes_per_mfma", "skipped"),
 )
 _CALL_COLUMNS = (
-    *("case", "cycles", "rival_cycles", "busy", "ratio", "forecast", "routed_to", "skipped"),
+    *("case", "cycles", "rival_cycles", "busy", "ratio", "over_dense_rate", "forecast"),
+    *("routed_to", "skipped"),
 )
 _FAMILY_FIGURES = ("least_ratio", "geometric_mean", "greatest_ratio", "least_as_routed")
+_BRACKETED = (  # the figures that are followed by the cautious table's
+    *("busy", "rival_busy", "ratio", "over_dense_rate", "cycles", "rival_cycles"),
+    *_FAMILY_FIGURES,
+)
 _NOTABLE_CHANGE = 0.01
 
 
@@ -85,7 +90,7 @@ def _place(page: Path, label: str) -> re.Match[str]:
 def _in_words(row: Row) -> Row:
     words = {
         name: f"{_cell(row[name])} ({_cell(row[f'cautious_{name}'])})"
-        for name in ("busy", "rival_busy", "ratio", "cycles", "rival_cycles", *_FAMILY_FIGURES)
+        for name in _BRACKETED
         if row.get(f"cautious_{name}")
     }
     for side in ("", "rival_"):

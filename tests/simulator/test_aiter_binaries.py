@@ -75,6 +75,17 @@ def test_ragged_batch_with_grouped_heads(arch):
     assert error_of(arch, *normal_inputs(300, 333, batch=2, heads=4, kv_heads=2)) < 2.3e-3
 
 
+@pytest.mark.parametrize("arch", CHIPS)
+def test_latent_head_dims(arch):
+    """On gfx950 only latency orders a load to LDS after another wave's read."""
+    if not aiter_binaries.find(aiter_binaries.v3_path(arch, latent=True)):
+        pytest.skip("this AITER has no binary for head dims 192/128; set AITER_DIR")
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, n, 1, d).bfloat16() for n, d in ((256, 192), (256, 192), (256, 128)))
+    checks = Check.ALL if arch == "gfx942" else Check.ALL & ~Check.LDS_RACES
+    assert error_of(arch, q, k, v, checks) < 2.3e-3
+
+
 def test_causal_on_gfx942():
     assert error_of("gfx942", *normal_inputs(600, 600), causal=True) < 2.1e-3
 
