@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import wavepair
+from wavepair.api import guard
 from wavepair.core import settings, stats
 from wavepair.dispatch import dispatcher, tuning
 
@@ -34,8 +35,8 @@ def fresh_process(request, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     for name in ("P", "ROTATE", "MEAN_KEY"):
         monkeypatch.delenv(f"WAVEPAIR_FP8_{name}", raising=False)
-    monkeypatch.delenv("WAVEPAIR_PATH", raising=False)
-    monkeypatch.delenv("WAVEPAIR_SIMULATE", raising=False)
+    for name in ("GUARD", "PATH", "RECORD", "SIMULATE"):
+        monkeypatch.delenv(f"WAVEPAIR_{name}", raising=False)
     monkeypatch.setenv("WAVEPAIR_TUNING", "off")
     # Off a GPU the self-check costs about a second for each variant, and has tests of its own.
     on_gpu = request.node.get_closest_marker("gpu")
@@ -44,6 +45,7 @@ def fresh_process(request, monkeypatch):
     settings.check.cache_clear()
     tuning._routes.cache_clear()
     dispatcher.forget()
+    guard.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from wavepair.api import recorder
 from wavepair.api.request import Request
 from wavepair.core import memory
 from wavepair.core.call import Call, Operands, Result, empty_lse, empty_output
@@ -21,6 +22,7 @@ def run(request: Request, route: Route) -> Tensor | tuple[Tensor, Tensor] | Refu
     if out is not None:
         _check_writable(out, request.tensors)
         increment_version(out)  # autograd cannot see a kernel's writes
+    recorder.observe(request, route)
     outcome = dispatcher.dispatch(route, request.operands(call, out))
     if isinstance(outcome, Refusal):
         return outcome

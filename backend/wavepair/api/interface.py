@@ -23,11 +23,11 @@ def flash_attn_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    *,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
     layout: str = "bshd",
     precision: str = "native",
     rounding: str = "rtne",
@@ -69,12 +69,12 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    *,
-    block_table: Tensor | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
     layout: str = "bshd",
     precision: str = "native",
     rounding: str = "rtne",
@@ -111,16 +111,18 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dispatcher.Expla
 
     Takes the options of either attention function, by name.
     """
-    _refuse_probabilities(options.pop("return_attn_probs", None))
-    route = plan_cache.route(Request(q, k, v, **options))
+    wants_lse = flag("return_attn_probs", options.pop("return_attn_probs", None))
+    request = Request(q, k, v, **options)
+    route = plan_cache.route(_for_probabilities(request) if wants_lse else request)
     if route.path is None and route.plan:  # an empty call, which is answered without routing
         route = dispatcher.decide(route.asked)
     return dispatcher.explanation(route)
 
 
 def _attend(request: Request, return_attn_probs: bool) -> Any:
-    if return_attn_probs is not False:
-        _refuse_probabilities(return_attn_probs)
+    if return_attn_probs is not False and flag("return_attn_probs", return_attn_probs):
+        out, lse = _attend(_for_probabilities(request), False)
+        return out, lse, out.new_empty(0)  # flash-attn too gives no probabilities without dropout
     if needs_operator(request) or torch.autograd._profiler_enabled():
         return through_operator(request)
     return execution.run(request, plan_cache.route(request))
@@ -144,9 +146,7 @@ def needs_operator(request: Request) -> bool:
 
 
 def through_operator(request: Request) -> Any:
-    # The operator checks the sizes when it runs, by which time they are all known.
-    check = validation.check_form if torch.compiler.is_compiling() else validation.check
-    request, out = check(request), request.tensors.out
+    request, out = validation.check_now(request), request.tensors.out
     if inputs := gradients.tracked(request):
         if out is not None:
             gradients.tie_in_place(out, inputs)
@@ -163,6 +163,9 @@ def _call_operator(request: Request) -> list[Tensor]:
     return ops.attention(*values) if out is None else [out, ops.attention_into(out, *values)]
 
 
-def _refuse_probabilities(return_attn_probs: bool) -> None:
-    if flag("return_attn_probs", return_attn_probs):
-        raise ValueError("return_attn_probs is not supported; return_lse=True gives the LSE")
+def _for_probabilities(request: Request) -> Request:
+    if validation.check_form(request).options.dropout_p:
+        raise ValueError("return_attn_probs is not supported with dropout_p: no mask is kept")
+    named = request.named()
+    named["return_lse"] = True
+    return Request(**named)

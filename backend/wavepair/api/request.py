@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wavepair.api.options import Options
@@ -15,6 +16,7 @@ _OPTIONS, _DEFAULTS = Options._fields, tuple(Options())
 _NAMES = frozenset({*_TENSORS, *_OPTIONS})
 # From here up a cap changes no fp32 score under 2^88, and a kernel's cap * log2(e) may overflow.
 _NO_SOFTCAP = 2.0**100
+_INT32_MAX = torch.iinfo(torch.int32).max
 
 
 class Request:
@@ -86,6 +88,9 @@ class Request:
                 v_descale=_per_head(tensors.v_descale, call.batch, call.kv_heads),
             )
         for place, x in enumerate(tensors):
+            if x is not None and x.dtype is torch.int64:  # clamped, so that none wraps into range
+                x = x.clamp(-1, _INT32_MAX).int()
+                tensors = Operands._make((*tensors[:place], x, *tensors[place + 1 :]))
             # A negated view is replaced too, since its memory has the other sign.
             if x is not None and (x.stride()[-1] != 1 or x.is_neg()):
                 tensors = _with_dense_rows(tensors, Operands._fields[place], x)

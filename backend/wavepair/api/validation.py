@@ -21,10 +21,15 @@ def check(request: Request) -> Request:
         x = getattr(tensors, name)
         if x is not None and not (spec.may_be_scalar and x.numel() == 1):
             shapes = (tuple(sizes[axis] for axis in shape) for shape in spec.shapes)
-            _check_shape(name, x, *shapes)
+            check_shape(name, x, *shapes)
     if tensors.out is not None:
-        _check_shape("out", tensors.out, (*tensors.q.shape[:-1], tensors.v.shape[-1]))
+        check_shape("out", tensors.out, (*tensors.q.shape[:-1], tensors.v.shape[-1]))
     return request
+
+
+def check_now(request: Request) -> Request:
+    """All that can be checked here. A traced operator checks sizes when it runs, and knows them."""
+    return check_form(request) if torch.compiler.is_compiling() else check(request)
 
 
 def check_form(request: Request) -> Request:
@@ -37,7 +42,7 @@ def check_form(request: Request) -> Request:
     varlen = request.tensors.cu_seqlens_q is not None
     for name, spec in INPUTS.items():
         if named[name] is not None:
-            _check_tensor(name, named[name], request.tensors.q, spec.dtype)
+            check_tensor(name, named[name], request.tensors.q, spec.dtype)
             if spec.varlen and not varlen:
                 raise TypeError(f"{name} is for varlen calls, so cu_seqlens_q must be a tensor")
             if varlen and spec.varlen is False:
@@ -46,7 +51,7 @@ def check_form(request: Request) -> Request:
         _check_varlen_form(request)
     else:
         for name in ("q", "k", "v"):
-            _check_rank(name, named[name], 4, request.options.layout)
+            check_rank(name, named[name], 4, request.options.layout)
     if request.options.density < 1:
         _check_sparse_form(request)
     return request
@@ -54,16 +59,16 @@ def check_form(request: Request) -> Request:
 
 def _check_types(tensors: Operands) -> None:
     q, k, v = tensors.q, tensors.k, tensors.v
-    _check_tensor("q", q, q)
-    _check_tensor("k", k, q)
+    check_tensor("q", q, q)
+    check_tensor("k", k, q)
     if q.dtype not in _DTYPES:
         raise TypeError(f"q has dtype {q.dtype}; expected one of {_DTYPES}")
     fp8_cache = k.dtype in FP8_DTYPES and q.dtype in (torch.bfloat16, torch.float16)
     if k.dtype != q.dtype and not fp8_cache:
         raise TypeError(f"k has dtype {k.dtype}, but q has {q.dtype}")
-    _check_tensor("v", v, q, k.dtype)
+    check_tensor("v", v, q, k.dtype)
     if tensors.out is not None:
-        _check_tensor("out", tensors.out, q, output_dtype(q.dtype))
+        check_tensor("out", tensors.out, q, output_dtype(q.dtype))
     for name, x, descale in (
         ("q", q, tensors.q_descale),
         ("k", k, tensors.k_descale),
@@ -82,15 +87,15 @@ def _check_varlen_form(request: Request) -> None:
     for name in ("max_seqlen_q", "max_seqlen_k"):
         if getattr(scalars, name) is None:
             raise ValueError(f"{name} must be an int that is not negative, not None")
-    _check_tensor("cu_seqlens_k", tensors.cu_seqlens_k, tensors.q)
-    _check_rank("q", tensors.q, 3, "tokens, heads, head dim")
+    check_tensor("cu_seqlens_k", tensors.cu_seqlens_k, tensors.q)
+    check_rank("q", tensors.q, 3, "tokens, heads, head dim")
     for name, x in (("k", tensors.k), ("v", tensors.v)):
         if tensors.block_table is None:
-            _check_rank(name, x, 3, "tokens, heads, head dim")
+            check_rank(name, x, 3, "tokens, heads, head dim")
         else:
-            _check_rank(name, x, 4, "pages, page size, heads, head dim")
+            check_rank(name, x, 4, "pages, page size, heads, head dim")
     if tensors.block_table is not None:
-        _check_rank("block_table", tensors.block_table, 2, "batch, pages per sequence")
+        check_rank("block_table", tensors.block_table, 2, "batch, pages per sequence")
 
 
 def _check_sparse_form(request: Request) -> None:
@@ -161,7 +166,7 @@ def _check_limits(request: Request) -> None:
         raise ValueError(f"q has {rows} rows over all heads; the limit is {_ROW_LIMIT - 1}")
 
 
-def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = None) -> None:
+def check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
@@ -170,16 +175,16 @@ def _check_tensor(name: str, x: object, q: Tensor, dtype: torch.dtype | None = N
         )
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
-    if dtype is not None and x.dtype != dtype:
+    if dtype is not None and x.dtype != dtype and (dtype, x.dtype) != (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {x.dtype}; expected {dtype}")
 
 
-def _check_rank(name: str, x: Tensor, rank: int, meaning: str) -> None:
+def check_rank(name: str, x: Tensor, rank: int, meaning: str) -> None:
     if x.dim() != rank:
         raise ValueError(f"{name} must have {rank} dimensions ({meaning}), not {tuple(x.shape)}")
 
 
-def _check_shape(name: str, x: Tensor, *allowed: tuple[int, ...]) -> None:
+def check_shape(name: str, x: Tensor, *allowed: tuple[int, ...]) -> None:
     if not any(x.shape == shape for shape in allowed):
         expected = " or ".join(dict.fromkeys(map(str, allowed)))
         raise ValueError(f"{name} has shape {tuple(x.shape)}; expected {expected}")

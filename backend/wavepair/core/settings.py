@@ -11,8 +11,10 @@ _NAMES = (
     "WAVEPAIR_FP8_MEAN_KEY",
     "WAVEPAIR_FP8_ROTATE",
     "WAVEPAIR_FP8_P",
+    "WAVEPAIR_GUARD",
     "WAVEPAIR_KEEP_16BIT",  # read by the plugins
     "WAVEPAIR_PATH",
+    "WAVEPAIR_RECORD",
     "WAVEPAIR_SELF_CHECK",
     "WAVEPAIR_SIMULATE",
     "WAVEPAIR_TUNING",
@@ -31,7 +33,7 @@ def check() -> None:
         if ours and name not in _NAMES:
             raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
     fp8_settings = fp8_p, fp8_rotates, fp8_smooths_k
-    for read in (forced_path, simulated_arch, self_check_is_on, *fp8_settings):
+    for read in (forced_path, simulated_arch, self_check_is_on, guard_is_on, *fp8_settings):
         read()
 
 
@@ -54,6 +56,18 @@ def simulated_arch() -> str | None:
 
 def self_check_is_on() -> bool:
     return _choice("WAVEPAIR_SELF_CHECK", ("on", "off")) != "off"
+
+
+def guard_is_on() -> bool:
+    return _choice("WAVEPAIR_GUARD", ("on", "off")) != "off"
+
+
+def recording_folder() -> str:
+    """Asked on every call, so it is read as `snapshot` reads. Empty if nothing is recorded."""
+    if not (given := os.environ._data.get(b"WAVEPAIR_RECORD")):  # type: ignore[attr-defined]
+        return ""
+    text = os.fsdecode(given).strip()
+    return "" if text.lower() == "off" else os.path.expanduser(text)
 
 
 def tuning_file() -> str:
