@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from wavepair.core import memory
+from wavepair.core import memory, sparse_method
 from wavepair.core.call import Call, Feature, Operands, Result, empty_lse, empty_output
 from wavepair.core.devices import Chip
 from wavepair.core.plan import FunctionPlan, Plan, Refusal
@@ -31,6 +31,7 @@ features = frozenset(
         Feature.SEQUSED_K,
         Feature.KEY_MASK,
         Feature.SINKS,
+        Feature.SPARSE,
     }
 )
 
@@ -40,7 +41,8 @@ def check_chip(chip: Chip) -> None:
 
 
 def plan(call: Call) -> Plan | Refusal:
-    return FunctionPlan("sdpa" if _is_fused(call) else "chunked", partial(run, call))
+    kernel = "sparse" if call.sparse else "sdpa" if _is_fused(call) else "chunked"
+    return FunctionPlan(kernel, partial(run, call))
 
 
 def run(call: Call, operands: Operands) -> Result:
@@ -138,6 +140,12 @@ def _attend(
     """One sequence, a few rows at a time. q, k and v are [heads, tokens, head dim]."""
     out, lse = result
     assert lse is not None
+    if call.sparse and q.numel() and k.numel():
+        tiling = sparse_method.Tiling()
+        selection = sparse_method.select(q, k, v, call.scale, call.density, tiling)
+        sparse_out, lse[:] = sparse_method.attend(q, k, v, call.scale, selection, tiling)
+        out[:] = sparse_out.transpose(0, 1)
+        return
     slopes = operands.alibi_slopes
     if slopes is not None:
         slopes = slopes.expand(call.batch, call.heads)[sequence]
