@@ -20,6 +20,7 @@ if not torch.cuda.is_available() and find_spec("triton"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         import_module("wavepair.paths.triton.kernels")
+        import_module("wavepair.paths.triton.sparse")
 
 
 def pytest_collection_modifyitems(items):

@@ -16,6 +16,8 @@ from wavepair.core.plan import Plan, Refusal
 from wavepair.paths.triton import tiles
 
 _OLDEST_TRITON = (3, 6)
+_ONLY_HOPPER = "only the Hopper kernel, at head dim 128, takes a density below 1"
+_SPARSE_TOKENS = 1 << 21  # a list names blocks in 16 bits
 
 features = frozenset(
     {
@@ -31,6 +33,7 @@ features = frozenset(
         Feature.SINKS,
         Feature.KEY_MASK,
         Feature.SEQUSED_K,
+        Feature.SPARSE,
     }
 )
 
@@ -41,7 +44,10 @@ def plan(call: Call) -> Plan | Refusal:
     from wavepair.paths.triton import kernels
 
     refusal = None if kernels.suits_hopper(call) else _why_not_grid(call)  # it is persistent
-    return refusal or kernels.Plan(call, kernel_name(call))
+    if refusal := refusal or _why_not_sparse(call):
+        return refusal
+    found = kernels.Plan(call, kernel_name(call))
+    return _ONLY_HOPPER if call.sparse and not found.kernel.startswith("hopper") else found
 
 
 def kernel_name(call: Call) -> str:
@@ -101,6 +107,16 @@ def _why_not_scalars(call: Call) -> str | None:
     if call.softcap and not limits.tiny <= call.scale / call.softcap < limits.max:
         return "softmax_scale / softcap is beyond the range of fp32"
     return None
+
+
+def _why_not_sparse(call: Call) -> str | None:
+    if not call.sparse:
+        return None
+    if call.varlen or call.kv_dtype in FP8_DTYPES:
+        return "a density below 1 needs a batched call with 16-bit inputs"
+    if max(call.seqlen_q, call.seqlen_k) > _SPARSE_TOKENS:
+        return f"a density below 1 needs sequences of at most {_SPARSE_TOKENS} tokens"
+    return "softmax_scale is too small to weigh a mean key by" if call.scale < 1e-30 else None
 
 
 def _why_not_grid(call: Call) -> str | None:

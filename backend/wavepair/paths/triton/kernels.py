@@ -51,6 +51,8 @@ class Plan:
             if self._launch.name != "hopper":
                 raise
             _give_up_hopper(error)
+            if self._call.sparse:  # which the portable kernel would compute densely
+                raise BuildError("Triton cannot compile it") from error
             return portable.Launcher(self._call)(operands, out)
 
 

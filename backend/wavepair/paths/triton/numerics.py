@@ -25,7 +25,9 @@ TRITON_DTYPES = {
     torch.float16: tl.float16,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.float8_e4m3fnuz: tl.float8e4b8,
+    torch.int64: tl.int64,
     torch.int32: tl.int32,
+    torch.int16: tl.int16,
     torch.int8: tl.int8,
     torch.uint8: tl.uint8,
 }

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language import shared_memory_descriptor
 
 from wavepair.core import config
 from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, Result, empty_lse
-from wavepair.paths.triton import arguments
+from wavepair.paths.triton import arguments, sparse
 from wavepair.paths.triton.arguments import Problem, rows
 from wavepair.paths.triton.hopper import combine, kernel, layouts, mask, quantize, work_list
 from wavepair.paths.triton.launch import MAX_PROGRAMS, SCRATCH_BYTES, Constants, Kernel
@@ -50,18 +50,21 @@ class Launcher:
     """Precomputes all that it can, for host time.
 
     The launches are the work list, smoothing, quantizing and attention, where a call needs them.
-    The first waits for the stream. A later one may start early, as a programmatic dependent launch,
-    but waits for the one before it to end before it reads that one's results, or ends itself.
+    The first waits for the stream, and so for the passes of a sparse call. A later one may start
+    early, as a programmatic dependent launch, but waits for the one before it to end before it
+    reads that one's results, or ends itself.
     """
 
     name = "hopper"
 
     def __init__(self, call: Call) -> None:
         settings = config.table("tiles")["hopper"]
-        self._call, pack = call, math.gcd(call.group, settings["pack"])
+        self._call, pack = call, 1 if call.sparse else math.gcd(call.group, settings["pack"])
         quantizes = call.precision.reduced and call.kv_dtype not in FP8_DTYPES
         self._attend = _attention(_variant(call, pack, settings), call.varlen or quantizes)
-        self._quantize = quantize.Quantizer(call) if quantizes else None
+        self._select = sparse.Selector(call, copies=not quantizes) if call.sparse else None
+        mean_keys = self._select.mean_keys if self._select else 0
+        self._quantize = quantize.Quantizer(call, mean_keys) if quantizes else None
         self._problem: Problem | None = None  # kept if it holds no tensor
 
         units = min(call.chip.compute_units, MAX_PROGRAMS)
@@ -82,11 +85,13 @@ class Launcher:
         self.workspace_bytes = (
             self._quantize.most_bytes if self._quantize else SCRATCH_BYTES
         ) + 4 * (4 * self._mask_blocks + self._work_words + self._partial_floats)
+        if self._select:
+            self.workspace_bytes = self._select.most_bytes(beside=self.workspace_bytes)
 
     def __call__(self, operands: Operands, out: Tensor) -> Result:
         call, (q, k, v) = self._call, operands[:3]
         device, problem = q.device, self._problem or arguments.problem(call, operands)
-        lse = lse_table = sinks = key_mask = mask_bits = pages = work = partials = None
+        lse = lse_table = sinks = key_mask = mask_bits = pages = work = partials = lists = None
         if call.return_lse:
             lse = empty_lse(q)
             lse_table = arguments.lse(lse)
@@ -102,20 +107,24 @@ class Launcher:
             self._build.launch(device, 1, work, problem, self._programs, self._partials)
         else:
             self._problem = problem
+        selected = self._select(problem, q, k, v) if self._select else None
         keys: tuple[Any, ...]
         if self._quantize:
-            scratch, smoothing = self._quantize(problem, operands, key_mask)
+            scratch, smoothing = self._quantize(problem, operands, key_mask, selected)
             keys = scratch, None, None, None, smoothing
         else:
             scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+            k, v = selected[1:] if selected else (k, v)
             keys = rows(k), rows(v), None, None, None
             if operands.k_descale is not None:
                 descales = map(arguments.table, (operands.k_descale, operands.v_descale))
                 keys = *keys[:2], *descales, None
+        if selected:
+            problem, lists = selected.with_means(problem), selected.lists
         outputs = rows(out), lse_table, sinks
         self._attend.launch(
             device, self._programs, problem, rows(q), *keys, pages, key_mask, mask_bits, work,
-            partials, *outputs, scratch=scratch,
+            partials, lists, *outputs, scratch=scratch,
         )  # fmt: skip
         if call.varlen:  # with no programs this only compiles it, so that no later length does
             programs = self._partials // 2 * combine.PROGRAMS_PER_TILE.value
@@ -160,11 +169,12 @@ def _variant(call: Call, pack: int, settings: dict[str, Any]) -> _Variant:
         tma_keys = _KEYS if quantized else 0
     loader = "gather" if not tma_keys else "pages" if tma_keys < _KEYS else "blocks"
     roles = settings["fp8_cache_roles" if fp8_cache else "roles"][loader]
+    removes_mean = call.precision.removes_mean_key
     needs_lse = call.return_lse or Feature.SINKS in call.extras
     # fp16 ends at 2^16: a thread's 32 values may each reach 2^7, and then grow eightfold.
     lift, threshold = (6.0, 2.0**15) if call.dtype == torch.float16 else (0.0, 2.0**24)
     return _Variant(
-        signature=str((call.return_lse, sorted(call.extras), call.precision.removes_mean_key)),
+        signature=str((call.return_lse, call.sparse, sorted(call.extras), removes_mean)),
         dtype=TRITON_DTYPES[call.dtype],
         kv_dtype=TRITON_DTYPES[torch.float8_e4m3fn if fp8 else call.dtype],
         fp8=fp8,
@@ -172,7 +182,7 @@ def _variant(call: Call, pack: int, settings: dict[str, Any]) -> _Variant:
         quantized=quantized,
         fp8_cache=fp8_cache,
         rotate=quantized and call.precision.rotate,
-        restores_mean=call.precision.removes_mean_key and needs_lse,
+        restores_mean=removes_mean and needs_lse,
         lean=fp8 and call.precision.lean_p,
         lift=8.0 if fp8 else lift,
         rescale_threshold=threshold,

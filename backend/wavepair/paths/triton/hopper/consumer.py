@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from wavepair.paths.triton.hopper import ptx
 from wavepair.paths.triton.hopper.combine import PARTIAL_ROW
 from wavepair.paths.triton.hopper.layouts import DIM, ROWS, relabel_as, token_and_head
+from wavepair.paths.triton.hopper.listed import callers_rows
 from wavepair.paths.triton.hopper.scheduler import read_tile
 from wavepair.paths.triton.hopper.shared import arrive_together
 from wavepair.paths.triton.numerics import LN_2, add_sink
@@ -22,6 +23,7 @@ class Consumer(NamedTuple):
     sinks: Any
     mask_bits: Any
     partials: Any
+    lists: Any
     half: Any  # of each tile's rows
     variant: Any
 
@@ -59,7 +61,11 @@ def epilogue(
     arrive_together(consumer.shared.out_full.index(consumer.half))
 
     if consumer.lse is not None:
-        target = head_of(consumer.lse, tile.sequence, tile.head + head) + tile.q_row + token
+        if consumer.lists is None:
+            q_row = tile.q_row + token
+        else:
+            q_row = callers_rows(consumer.problem, consumer.lists, tile, token)
+        target = head_of(consumer.lse, tile.sequence, tile.head + head) + q_row
         gl.store(target, lse, present & (tile.partial < 0))
     if consumer.partials is not None:  # noqa: SIM102 (the first is decided at compile time)
         if tile.partial >= 0:

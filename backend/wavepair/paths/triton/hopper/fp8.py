@@ -21,6 +21,7 @@ from wavepair.paths.triton.formats import ROUNDER
 from wavepair.paths.triton.hopper import layouts, ptx
 from wavepair.paths.triton.hopper.consumer import Consumer, epilogue
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS, SHARES, per_row, relabel
+from wavepair.paths.triton.hopper.listed import MEAN_LOGIT, block_at, load_seen_means
 from wavepair.paths.triton.hopper.mask import apply_mask, apply_window, load_key_mask
 from wavepair.paths.triton.hopper.queries import Queries, Scales, take_queries
 from wavepair.paths.triton.hopper.scheduler import wait_for_tile
@@ -77,39 +78,45 @@ def mainloop(consumer: Consumer, scales: Scales) -> None:
         state = _steps(consumer, queries, state, tile.unmasked_start, tile.unmasked_end, False)
         if consumer.variant.tiling.left:
             state = _steps(consumer, queries, state, 0, tile.unmasked_start, True)
+        if consumer.lists is not None:
+            state = _steps(consumer, queries, state, 0, tile.unmasked_start, False, True)
         nth += 1
 
 
 @gluon.jit
 def _steps(
     consumer: Consumer, queries: Queries, state: State, start: gl.tensor, end: gl.tensor,
-    masked: gl.constexpr,
+    masked: gl.constexpr, means: gl.constexpr = False,
 ) -> State:  # fmt: skip
     """Blocks [start, end), last to first."""
     for back in range(end - start):
-        state = _step(consumer, queries, state, end - 1 - back, masked, True)
+        state = _step(consumer, queries, state, end - 1 - back, masked, True, means)
     return state
 
 
 @gluon.jit
 def _step(
     consumer: Consumer, queries: Queries, state: State, block: gl.tensor, masked: gl.constexpr,
-    more: gl.tensor,
+    more: gl.tensor, means: gl.constexpr = False,
 ) -> State:  # fmt: skip
     """Folds in the pending block, and leaves `block` pending."""
     shared, pending, stage = consumer.shared, state.pending, state.ring[0]
     descale, v_descale = queries.descale, queries.kv_descales
     if consumer.variant.quantized:
-        k_descale = gl.load(queries.kv_descales + 2 * block)
-        v_descale = gl.load(queries.kv_descales + 2 * block + 1)
+        descales = queries.kv_descales + 2 * block_at(consumer.lists, queries.tile, block)
+        k_descale, v_descale = gl.load(descales), gl.load(descales + 1)
     seen = load_key_mask(consumer, queries.tile, block)
+    if means:
+        seen = load_seen_means(consumer.lists, queries.tile, block)
     scores, product, row_sums = _gemms(consumer, stage, queries.q, pending.p)
     weight, sums = _weigh(pending.block_max, state.sums)
 
     scores = warpgroup_mma_wait(2, deps=[scores])
     if consumer.variant.int8:
         scores = scores.to(gl.float32, bitcast=True)
-    if masked:
+    if means:
+        scores = apply_mask(scores, seen)
+    elif masked:
         scores = apply_window(consumer, queries.tile, block, scores, seen)
     elif consumer.variant.key_mask:  # noqa: SIM102 (decided at compile time)
         if ptx.any_in_warp(seen != -1):
@@ -120,6 +127,8 @@ def _step(
         words, block_max = _exponentiate_floats(consumer, scores, descale)
     else:
         words, block_max = _exponentiate_words(consumer, scores, descale)
+    if means:
+        block_max += MEAN_LOGIT
 
     # This wait also ends a basic block. Without that, ptxas waits for PV before the softmax.
     ring = next_stage(stage, state.ring[1], consumer.variant.stages)

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from wavepair.paths.triton.hopper import layouts, ptx
 from wavepair.paths.triton.hopper.consumer import Consumer, epilogue, wait_for_q
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS, per_row, relabel
+from wavepair.paths.triton.hopper.listed import MEAN_LOGIT, load_seen_means
 from wavepair.paths.triton.hopper.mask import apply_mask, apply_window, load_key_mask
 from wavepair.paths.triton.hopper.scheduler import Tile, wait_for_tile
 from wavepair.paths.triton.hopper.shared import arrive_together, next_stage
@@ -69,19 +70,25 @@ def mainloop(consumer: Consumer) -> None:
         state = _steps(consumer, tile, q, state, tile.unmasked_start, tile.unmasked_end, False)
         if consumer.variant.tiling.left:
             state = _steps(consumer, tile, q, state, 0, tile.unmasked_start, True)
+        if consumer.lists is not None:
+            state = _steps(consumer, tile, q, state, 0, tile.unmasked_start, False, True)
         nth, more = nth + 1, tile.exists != 0
 
 
 @gluon.jit
 def _steps(
     consumer: Consumer, tile: Tile, q: gl.tensor, state: State, start: gl.tensor, end: gl.tensor,
-    masked: gl.constexpr,
+    masked: gl.constexpr, means: gl.constexpr = False,
 ) -> State:  # fmt: skip
     """Blocks [start, end), last to first."""
     for back in range(end - start):
         seen = load_key_mask(consumer, tile, end - 1 - back)
+        if means:
+            seen = load_seen_means(consumer.lists, tile, end - 1 - back)
         scores, acc, ring = _gemms(consumer, q, state)
-        if masked:
+        if means:
+            scores = apply_mask(scores + MEAN_LOGIT * LOG2_E / _to_log2(consumer), seen)
+        elif masked:
             scores = apply_window(consumer, tile, end - 1 - back, scores, seen)
         elif consumer.variant.key_mask:  # noqa: SIM102 (decided at compile time)
             if ptx.any_in_warp(seen != -1):

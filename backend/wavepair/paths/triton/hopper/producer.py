@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from wavepair.paths.triton.arguments import Pages, Problem, Rows, Table
 from wavepair.paths.triton.hopper import boxes, layouts, ptx
 from wavepair.paths.triton.hopper.layouts import DIM, KEYS, ROWS
+from wavepair.paths.triton.hopper.listed import block_at, callers_rows
 from wavepair.paths.triton.hopper.scheduler import Tile, read_tile, wait_for_tile
 from wavepair.paths.triton.hopper.shared import (
     Shared,
@@ -23,21 +24,22 @@ from wavepair.paths.triton.hopper.shared import (
 )
 from wavepair.paths.triton.sequences import clamp, unmasked
 from wavepair.paths.triton.smoothing import Q_FACTORS, row_of
+from wavepair.paths.triton.sparse.lists import Lists
 
 _DRAW_AHEAD = gl.constexpr(3)  # blocks before a tile's last is loaded; they hide the atomic
 
 
 @gluon.jit
 def load_kv(
-    shared: Shared, x: Rows, pages: Pages, key_mask: Table, is_v: gl.constexpr,
+    shared: Shared, x: Rows, pages: Pages, key_mask: Table, lists: Lists, is_v: gl.constexpr,
     variant: gl.constexpr,
 ) -> None:  # fmt: skip
     """K and V each have their own warps. The first stage has no V, and the last no K."""
     ring = shared.loaded_v if is_v else shared.k
     if variant.tma_keys:
         source = boxes.describe(x, 1, variant.tma_keys, 1024 // ring.dtype.primitive_bitwidth)
-    # A varlen tile is drawn late, so that a program with a long one does not hoard the next.
-    lead: gl.constexpr = _DRAW_AHEAD if variant.tiling.varlen else 1 << 30
+    # Tiles are drawn late, so that a program with a long one does not hoard the next.
+    lead: gl.constexpr = _DRAW_AHEAD if variant.tiling.varlen or lists is not None else 1 << 30
     nth, stage, phase = 0, 0, 1
     if is_v:
         _arrive_loaded(shared, stage, variant)
@@ -50,7 +52,7 @@ def load_kv(
                 mbarrier.arrive(shared.tile_wanted.index(0), pred=due)
             first_key = tile.first_key + (tile.blocks - 1 - back) * KEYS
             if variant.tma_keys:
-                corners = _find_boxes(tile, first_key, x, pages, variant)
+                corners = _find_boxes(tile, first_key, x, pages, lists, variant)
                 mbarrier.wait(shared.empty.index(stage), phase)
                 boxes.load_block(source, corners, ring.index(stage), shared.loaded.index(stage))
             else:
@@ -81,12 +83,14 @@ def load_q_store_out(
     q: Rows,
     out: Rows,
     smoothing: gl.tensor,
+    lists: Lists,
     variant: gl.constexpr,
 ) -> None:
     """Before Q of tile n goes into a consumer's buffer, the output of tile n - 2 comes out."""
     tokens: gl.constexpr = variant.tiling.tokens // 2
-    source = boxes.describe(q, variant.tiling.pack, tokens, DIM)
-    target = boxes.describe(out, variant.tiling.pack, tokens, DIM)
+    if lists is None:
+        source = boxes.describe(q, variant.tiling.pack, tokens, DIM)
+        target = boxes.describe(out, variant.tiling.pack, tokens, DIM)
     nth, end = 0, 2**31 - 1
     while nth < end:
         for half in gl.static_range(2):
@@ -94,18 +98,52 @@ def load_q_store_out(
             mbarrier.wait(shared.out_full.index(half), (nth + 1) & 1)
             old = read_tile(shared, nth - 2)
             if (nth >= 2) & (old.partial < 0):
-                boxes.store(target, _half_of(out, old, half, tokens), buffer)
+                if lists is None:
+                    boxes.store(target, _half_of(out, old, half, tokens), buffer)
+                else:
+                    _move_rows(problem, lists, old, half, out, buffer, False)
             if nth < end - 1:
                 new = wait_for_tile(shared, nth)
                 if new.exists != 0:
-                    boxes.load(source, _half_of(q, new, half, tokens), 0, buffer, full)
+                    if lists is None:
+                        boxes.load(source, _half_of(q, new, half, tokens), 0, buffer, full)
+                    else:
+                        _move_rows(problem, lists, new, half, q, buffer, True)
                     if variant.rotate:
                         _copy_factors(problem, smoothing, new, shared.q_factors.index(half))
-                    mbarrier.expect(full, ROWS * DIM * 2)  # also the one arrival, so it comes last
+                    if lists is None:
+                        mbarrier.expect(full, ROWS * DIM * 2)  # also the arrival, so it comes last
+                    else:
+                        mbarrier.arrive(full)
                 else:
                     mbarrier.arrive(full)
                     end = nth + 2
         nth += 1
+
+
+@gluon.jit
+def _move_rows(
+    problem: Problem, lists: Lists, tile: Tile, half: gl.constexpr, x: Rows,
+    buffer: gl.shared_memory_descriptor, loads: gl.constexpr,
+) -> None:  # fmt: skip
+    """A sparse tile's rows lie anywhere. This moves 8 at a time, and waits for the last."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
+    parts = buffer._reinterpret(buffer.dtype, [ROWS // 4, 8, DIM // 2], buffer.layout)
+    channel = gl.arange(0, DIM // 2, gl.SliceLayout(0, layout))[None, :]
+    for part in range(ROWS // 8):
+        token = half * ROWS + part * 8 + gl.arange(0, 8, gl.SliceLayout(1, layout))
+        row = callers_rows(problem, lists, tile, token)[:, None]
+        pointers = x.base + _offset(x, tile.sequence, tile.head, row) + channel
+        for column in gl.static_range(2):
+            rows = parts.index(column * (ROWS // 8) + part)
+            if loads:
+                cp_async(rows, pointers + column * (DIM // 2), row >= 0, ".cg")
+            else:
+                gl.store(pointers + column * (DIM // 2), rows.load(layout), row >= 0)
+    if loads:
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+    sync_warps()
 
 
 @gluon.jit
@@ -174,12 +212,16 @@ def _key_offset(x: Rows, tile: Tile, key: gl.tensor, present: gl.tensor, pages: 
 
 @gluon.jit
 def _find_boxes(
-    tile: Tile, key: gl.tensor, x: Rows, pages: Pages, variant: gl.constexpr
+    tile: Tile, key: gl.tensor, x: Rows, pages: Pages, lists: Lists, variant: gl.constexpr
 ) -> gl.tuple:
     """The corner of the block that begins at `key`. If it has several boxes, lane i has box i's."""
     if variant.quantized:  # V is transposed, so a block is loaded whole; it was padded with zeros
-        offset = _offset(x, tile.k_start + key // KEYS, tile.kv_head, gl.to_tensor(0))
+        block = tile.k_start + block_at(lists, tile, key // KEYS)
+        offset = _offset(x, block, tile.kv_head, gl.to_tensor(0))
         keys = gl.where(key < tile.seqlen_k, KEYS, 0)
+    elif lists is not None:
+        offset = _offset(x, tile.sequence, tile.kv_head, block_at(lists, tile, key // KEYS) * KEYS)
+        keys = tile.seqlen_k - key
     else:
         if variant.tma_keys < KEYS:
             key += gl.arange(0, KEYS // variant.tma_keys, layouts.lanes(1)) * variant.tma_keys

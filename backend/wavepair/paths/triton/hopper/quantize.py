@@ -9,6 +9,7 @@ Programs are persistent, and take all of V before K, so that `smoothing` runs me
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,6 +30,8 @@ from wavepair.paths.triton.hopper.shared import cp_async, hadamard, swizzled, sy
 from wavepair.paths.triton.launch import SCRATCH_BYTES, Constants, Kernel
 from wavepair.paths.triton.sequences import clamp, head_of, is_seen, span_of
 from wavepair.paths.triton.smoothing import K_FACTORS, MEAN, Smoother, row_of
+from wavepair.paths.triton.sparse import Selected
+from wavepair.paths.triton.sparse.tokens import k_start
 
 _JOB_BYTES = 2 * (KEYS.value * DIM.value + 4)  # a block of K and one of V, with their descales
 _SCRATCH_BYTES = tl.constexpr(SCRATCH_BYTES)
@@ -43,31 +46,52 @@ class _Variant(Constants):
     smooths: bool
 
 
+class _Order(NamedTuple):
+    tokens: Any  # `Lists.order`
+    keys: Any  # of the caller's; the problem's length counts the means too
+
+
+class _Source(NamedTuple):
+    k: Any
+    v: Any
+    key_mask: Any
+    order: Any  # this and the rest are a sparse call's
+    k_means: Any
+    v_means: Any
+
+
 class Quantizer:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, mean_keys: int = 0) -> None:
         self._heads, self._units = call.kv_heads, call.chip.compute_units
-        blocks = call.batch * (call.seqlen_k // KEYS.value + 2) * call.kv_heads
+        blocks = call.batch * ((mean_keys + call.seqlen_k) // KEYS.value + 2) * call.kv_heads
         self.most_bytes = SCRATCH_BYTES + blocks * _JOB_BYTES + smoothing.most_bytes(call)
         smooths, precision = smoothing.is_wanted(call), call.precision
         self._smooth = Smoother(call, overlaps=True) if smooths else None
-        signature = f"{call.dtype} {arguments.locators(call)}"
+        signature = f"{call.dtype} {arguments.locators(call)} {call.sparse}"
         self._kernel = _kernel(
             _Variant(signature, precision.qk == "int8", precision.rotate, smooths)
         )
 
     def __call__(
-        self, problem: Problem, operands: Operands, key_mask: Table | None
+        self, problem: Problem, operands: Operands, key_mask: Table | None, sparse: Selected | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The buffer, and the result of `smoothing`."""
+        """The buffer, and the result of `smoothing`. A sparse call's means come before its keys."""
+        table = self._smooth(problem, operands, key_mask) if self._smooth else None
+        k, v, order, k_means, v_means = operands.k, operands.v, None, None, None
+        if sparse:
+            order = _Order(sparse.lists.order, problem.seqlen_k)
+            k_means, v_means = rows(sparse.k), rows(sparse.v)
+            problem = sparse.with_means(problem)
         if problem.cu_seqlens_k is None:  # as in `first_block_of`
             jobs = self._heads * problem.batch * -(-problem.seqlen_k // KEYS.value)
         else:
             jobs = self._heads * (problem.seqlen_k // KEYS.value + problem.batch)
-        k, v, size = operands.k, operands.v, SCRATCH_BYTES + jobs * _JOB_BYTES
+        size = SCRATCH_BYTES + jobs * _JOB_BYTES
         buffer = torch.empty(size, dtype=torch.float8_e4m3fn, device=k.device)
-        table = self._smooth(problem, operands, key_mask) if self._smooth else None
-        programs = 2 * min(jobs, self._units)
-        self._kernel.launch(k.device, programs, problem, rows(k), rows(v), key_mask, table, buffer)
+        self._kernel.launch(
+            k.device, 2 * min(jobs, self._units), problem, rows(k), rows(v), key_mask, order,
+            k_means, v_means, table, buffer,
+        )  # fmt: skip
         return buffer, table
 
 
@@ -106,14 +130,15 @@ def unpack_blocks(buffer: tl.tensor, problem: Problem, int8: tl.constexpr) -> tl
 
 @gluon.jit
 def _quantize_blocks(
-    problem: Problem, k: Rows, v: Rows, key_mask: Table, table: gl.tensor, buffer: gl.tensor,
-    variant: gl.constexpr,
+    problem: Problem, k: Rows, v: Rows, key_mask: Table, order: _Order, k_means: Rows,
+    v_means: Rows, table: gl.tensor, buffer: gl.tensor, variant: gl.constexpr,
 ) -> None:  # fmt: skip
     ptx.let_next_kernel_start()
     k8, v8, k_descales, v_descales = unpack_blocks(buffer, problem, variant.int8)
     dtype: gl.constexpr = k.base.dtype.element_ty
     ring = gl.allocate_shared_memory(dtype, [2, KEYS, DIM], swizzled(dtype, 2))
-    _prefetch(problem, k, v, key_mask, ring, 0)
+    source = _Source(k, v, key_mask, order, k_means, v_means)
+    _prefetch(problem, source, ring, 0)
     if variant.rotate:
         matrix = hadamard(True)
         fence_async_shared()
@@ -121,7 +146,7 @@ def _quantize_blocks(
     nth = 0
     while _job(nth) < _jobs(problem):
         _, block, head, _, _ = _locate(problem, _job(nth))
-        values = _next_block(problem, k, v, key_mask, ring, nth).permute((1, 0))
+        values = _next_block(problem, source, ring, nth).permute((1, 0))
         values = in_runs(values.load(layouts.accumulator(KEYS, 16, _WARPS)))
         _write(values.to(gl.float32), True, v8, v_descales, block, head)
         nth += 1
@@ -134,7 +159,7 @@ def _quantize_blocks(
             channel = gl.arange(0, DIM, gl.SliceLayout(0, layout))
             mean = gl.load(row_of(table, problem, sequence, head, MEAN, DIM) + channel)
             factors = gl.load(row_of(table, problem, sequence, head, K_FACTORS, DIM) + channel)
-        x = _next_block(problem, k, v, key_mask, ring, nth).load(layout)
+        x = _next_block(problem, source, ring, nth).load(layout)
         if variant.smooths:
             x = (x if dtype == gl.bfloat16 else x.to(gl.float32)) - mean[None, :]
         if variant.rotate:
@@ -189,22 +214,20 @@ def _sequence_of(problem: Problem, block: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def _next_block(
-    problem: Problem, k: Rows, v: Rows, key_mask: Table, ring: gl.shared_memory_descriptor,
-    nth: gl.tensor,
-) -> gl.shared_memory_descriptor:  # fmt: skip
+    problem: Problem, source: _Source, ring: gl.shared_memory_descriptor, nth: gl.tensor
+) -> gl.shared_memory_descriptor:
     """Waits for the nth, and starts to load the next."""
     async_copy.wait_group(0)
     sync_warps()
-    _prefetch(problem, k, v, key_mask, ring, nth + 1)
+    _prefetch(problem, source, ring, nth + 1)
     return ring.index(nth & 1)
 
 
 @gluon.jit
 def _prefetch(
-    problem: Problem, k: Rows, v: Rows, key_mask: Table, ring: gl.shared_memory_descriptor,
-    nth: gl.tensor,
-) -> None:  # fmt: skip
-    job, jobs = _job(nth), _jobs(problem)
+    problem: Problem, source: _Source, ring: gl.shared_memory_descriptor, nth: gl.tensor
+) -> None:
+    k, v, job, jobs = source.k, source.v, _job(nth), _jobs(problem)
     if job < 2 * jobs:
         is_v = job < jobs
         sequence, _, head, span, first = _locate(problem, gl.where(is_v, job, job - jobs))
@@ -212,9 +235,20 @@ def _prefetch(
         row = gl.arange(0, KEYS, gl.SliceLayout(1, layout))
         key = first + gl.where(is_v, operand_order(place_in_runs(row)), row)
         start = gl.where(is_v, head_of(v, sequence, head), head_of(k, sequence, head))
-        starts = start + (span.start_k + key).to(gl.int64) * gl.where(is_v, v.token, k.token)
+        stride, token = gl.where(is_v, v.token, k.token), span.start_k + key
+        if source.order is not None:
+            order, means = source.order, problem.seqlen_k - source.order.keys
+            if first < means:  # the last whole block's mean fills the rest, and so moves no descale
+                k_means = head_of(source.k_means, sequence, head)
+                start = gl.where(is_v, head_of(source.v_means, sequence, head), k_means)
+                stride = source.k_means.token
+                token = gl.minimum(key, gl.maximum(order.keys // KEYS - 1, 0))
+            else:
+                tokens = order.tokens + k_start(problem, order.keys, sequence, head) - means
+                token = gl.load(tokens + key, key < problem.seqlen_k, 0)
+        starts = start + token.to(gl.int64) * stride
         pointers = starts[:, None] + gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
-        seen = is_seen(problem, span, key_mask, sequence, key)[:, None]
+        seen = is_seen(problem, span, source.key_mask, sequence, key)[:, None]
         cp_async(ring.index(nth & 1), gl.multiple_of(pointers, [16, 16]), seen, ".cg")
     async_copy.commit_group()
 

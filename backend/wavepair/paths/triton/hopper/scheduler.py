@@ -4,7 +4,8 @@ A tile is 128 rows: `tokens` queries of `pack` heads that share a KV head.
 
 Batched tiles are dealt round-robin, head by head, so the programs share K and V in L2. A causal
 head is ordered last, first, second last, second, and dealt two at a time, so that every deal costs
-the same. Varlen tiles are drawn from `work_list` as programs fall idle, longest first.
+the same. Varlen tiles are drawn from `work_list` as programs fall idle, longest first. So
+are sparse ones, from the queue of `sparse.lists`.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from wavepair.paths.triton.arguments import Problem
 from wavepair.paths.triton.hopper import ptx
-from wavepair.paths.triton.hopper.layouts import KEYS, lanes
+from wavepair.paths.triton.hopper.layouts import KEYS, ROWS, lanes
 from wavepair.paths.triton.hopper.quantize import first_block_of
 from wavepair.paths.triton.hopper.shared import TILE_RING, TILE_WORDS, Shared, arrive_together
 from wavepair.paths.triton.hopper.work_list import ENTRY_WORDS, SEQUENCES, SPLIT_TILES
 from wavepair.paths.triton.sequences import Span, clamp, span_of
+from wavepair.paths.triton.sparse.lists import Lists
 
 _L2_KEYS = gl.constexpr(32768)  # 16 MiB of K and V in 16 bits
 
@@ -55,6 +57,7 @@ class Tile(NamedTuple):
     blocks: Any
     unmasked_start: Any
     unmasked_end: Any
+    number: Any  # in a sparse call's lists
 
 
 @gluon.jit
@@ -73,23 +76,31 @@ def read_tile(shared: Shared, nth: gl.tensor) -> Tile:
 
 
 @gluon.jit
-def schedule(problem: Problem, shared: Shared, work: gl.tensor, variant: gl.constexpr) -> None:
+def schedule(
+    problem: Problem, shared: Shared, work: gl.tensor, lists: Lists, variant: gl.constexpr
+) -> None:
     ptx.wait_for_previous_kernel()  # and the other warps wait for a tile
     nth, ticket, position, more = 0, gl.program_id(0), 0, gl.to_tensor(True)
     while more:
-        if work is None:
+        if lists is not None:
+            job, span = _draw_listed(problem, lists, ticket)
+        elif work is None:
             job = _deal(problem, nth, variant.tiling)
             span = span_of(problem, job.sequence, variant.tiling.paged)
         else:
             position = _find(problem, work, ticket, position)
             job, span = _draw(problem, work, ticket, position, variant.tiling)
-        tile = _tile_of(problem, job, span, variant)
+        tile = _tile_of(problem, job, span, lists, variant)
         for at in gl.static_range(len(Tile._fields)):
             word = shared.tiles.index((nth & (TILE_RING - 1)) * TILE_WORDS + at)
             word.store(gl.full([1], tile[at], gl.int32, lanes(1)))
         arrive_together(shared.tile_full.index(nth & (TILE_RING - 1)))
         more = job.exists
         mbarrier.wait(shared.tile_wanted.index(0), nth & 1, pred=more)
+        if lists is not None:
+            ticket = gl.num_programs(0) + gl.atomic_add(lists.counters, 1, sem="relaxed").to(
+                gl.int32
+            )
         if work is not None:
             if (job.partial >= 0) & (job.split == 0):
                 entry = work + SPLIT_TILES + job.partial // 2 * ENTRY_WORDS
@@ -158,7 +169,21 @@ def _draw(
 
 
 @gluon.jit
-def _tile_of(problem: Problem, job: Job, span: Span, variant: gl.constexpr) -> Tile:
+def _draw_listed(problem: Problem, lists: Lists, ticket: gl.tensor) -> gl.tuple:
+    """The keys are those of `listed`. A partial block is always exact, and so the last of them."""
+    per_head = gl.cdiv(problem.seqlen_q, 2 * ROWS)
+    exists = ticket < problem.batch * problem.heads * per_head
+    number = gl.load(lists.queue + ticket, exists, 0)
+    head, first_token = number // per_head, number % per_head * 2 * ROWS
+    keys = (lists.mean_blocks + gl.load(lists.lengths + number)) * KEYS - (
+        -problem.seqlen_k & (KEYS - 1)
+    )
+    job = Job(exists, head // problem.heads, head % problem.heads, first_token, 0, 1, -1)
+    return job, Span(0, problem.seqlen_q, 0, keys)
+
+
+@gluon.jit
+def _tile_of(problem: Problem, job: Job, span: Span, lists: Lists, variant: gl.constexpr) -> Tile:
     tokens = gl.minimum(span.seqlen_q - job.first_token, variant.tiling.tokens)
     diagonal = job.first_token + span.seqlen_k - span.seqlen_q
     window_start, window_end, first_key = -variant.tiling.tokens, span.seqlen_k, 0
@@ -179,11 +204,15 @@ def _tile_of(problem: Problem, job: Job, span: Span, variant: gl.constexpr) -> T
     seqlen_k, blocks = gl.where(sees_keys, span.seqlen_k, 0), gl.where(sees_keys, blocks, 1)
     unmasked_end = clamp((gl.minimum(window_end, seqlen_k) - first_key) // KEYS, 0, blocks - 1)
     unmasked_start = clamp(gl.cdiv(window_start + tokens - 1 - first_key, KEYS), 0, unmasked_end)
-    k_start = span.start_k
+    k_start, number = span.start_k, 0
+    if lists is not None:
+        unmasked_start = gl.minimum(lists.mean_blocks, unmasked_end)
+        number = (job.sequence * problem.heads + job.head) * gl.cdiv(span.seqlen_q, 2 * ROWS)
+        number += job.first_token // (2 * ROWS)
     if variant.quantized:
         k_start = first_block_of(problem, job.sequence, span.start_k)
     return Tile(
         job.exists.to(gl.int32), job.sequence,  job.head, job.head // problem.group, job.partial,
         span.start_q + job.first_token, tokens, k_start, seqlen_k, window_start, window_end,
-        first_key, blocks, unmasked_start, unmasked_end,
+        first_key, blocks, unmasked_start, unmasked_end, number,
     )  # fmt: skip

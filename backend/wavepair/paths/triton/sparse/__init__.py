@@ -1,0 +1,138 @@
+"""The passes before a sparse call's attention. `core.sparse_method` defines what they compute.
+
+    features   what stands for each token while it is ordered
+    order      the tree that orders them
+    ranking    each block's means, and the error that they would cause in each tile
+    lists      the blocks that each tile computes exactly, and the order of the tiles
+
+The lengths alone decide the launches, and only integers are added atomically.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wavepair.core import config, sparse_method
+from wavepair.core.call import Call
+from wavepair.paths.triton.arguments import Problem, rows
+from wavepair.paths.triton.launch import Constants, Kernel
+from wavepair.paths.triton.sparse import features, lists, order, ranking
+from wavepair.paths.triton.sparse.lists import Lists
+from wavepair.paths.triton.sparse.tokens import DIM, FEATURES, PART, UNIT
+
+_DIM, _PART, _UNIT = DIM.value, PART.value, UNIT.value
+
+
+@dataclass(frozen=True)
+class _Variant(Constants):
+    signature: str = ""  # the inputs' type, where a kernel reads them
+    outliers: bool = False  # the level before the tree's first
+    copies: bool = False  # K and V are written in their order, after their means
+    row_step: int = 1
+
+
+class Selected(NamedTuple):
+    lists: Lists
+    k: Tensor  # [B, S, Hkv, D]: whole blocks of means, and then any ordered copy
+    v: Tensor
+
+    def with_means(self, problem: Problem) -> Problem:
+        return problem._replace(seqlen_k=self.lists.mean_blocks * _UNIT + problem.seqlen_k)
+
+
+class Selector:
+    def __init__(self, call: Call, copies: bool) -> None:
+        self._call, row_step = call, config.table("tiles")["sparse"]["row_step"]
+        self._typed = _Variant(str(call.dtype))
+        self._pooling = _Variant(str(call.dtype), copies=copies)
+        self._ranking = _Variant(str(call.dtype), row_step=row_step)
+        self._tiles, self._blocks = -(-call.seqlen_q // _UNIT), -(-call.seqlen_k // _UNIT)
+        self.mean_keys = -(-self._blocks // _UNIT) * _UNIT
+        self._keys = self.mean_keys + copies * self._blocks * _UNIT
+        self._heads = call.batch * (call.heads + call.kv_heads)
+        self._tokens = call.batch * (call.heads * call.seqlen_q + call.kv_heads * call.seqlen_k)
+        # Each level's groups, and the parts of its largest. The first has only the outliers.
+        units = max(self._tiles, self._blocks)
+        depths = [0, *range((max(self._tiles, self._blocks - 1) - 1).bit_length())]
+        self._levels = [(depth, -(-units * _UNIT // (_PART << depth))) for depth in depths]
+        self._counts = 256 * self._heads * max(parts << depth for depth, parts in self._levels)
+
+    def most_bytes(self, beside: int) -> int:
+        """With what the caller allocates `beside` the result, by when the features are freed."""
+        call, all_tiles = self._call, self._call.all_heads * self._tiles
+        ordering = (2 * FEATURES.value + 5) * self._tokens + 4 * self._counts
+        ordering += 4 * self._heads * features.BASIS.value
+        keys = 2 * _DIM * 2 * self._keys + (2 * _DIM + 4) * self.mean_keys
+        tiles = all_tiles * (2 * self._blocks + self.mean_keys // 8 + 12)
+        counters = 8 * lists.counters(call.batch, call.heads)
+        result = call.batch * call.kv_heads * keys + tiles + counters
+        return 4 * self._tokens + max(ordering, result + beside)
+
+    def __call__(self, problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> Selected:
+        call, launch = self._call, self._launch
+        places = self._order(problem, q, k)
+        kv_heads, all_tiles = call.batch * call.kv_heads, call.all_heads * self._tiles
+        both = k.new_empty((2, call.batch, call.kv_heads, self._keys, _DIM)).transpose(2, 3)
+        means = rows(both[0]), rows(both[1])
+        k_variance = k.new_empty(kv_heads * self.mean_keys * _DIM, dtype=torch.bfloat16)
+        v_variance = k.new_empty(kv_heads * self.mean_keys, dtype=torch.float32)
+        launch(
+            ranking.pool, self._pooling, kv_heads * self.mean_keys, places, problem, rows(k),
+            rows(v), *means, k_variance, v_variance,
+        )  # fmt: skip
+        table = k.new_empty(all_tiles * self._blocks, dtype=torch.int16)
+        launch(
+            ranking.rank, self._ranking, all_tiles, places, problem, rows(q), means[0], k_variance,
+            v_variance, table,
+        )  # fmt: skip
+        return Selected(self._list(problem, table, places), both[0], both[1])
+
+    def _order(self, problem: Problem, q: Tensor, k: Tensor) -> Tensor:
+        launch, inputs = self._launch, (problem, rows(q), rows(k))
+        bases = q.new_empty(self._heads * features.BASIS.value, dtype=torch.float32)
+        launch(features.find_basis, self._typed, self._heads, bases, *inputs)
+        points = q.new_empty(self._tokens * FEATURES.value, dtype=torch.bfloat16)
+        parts = self._levels[0][1]
+        launch(features.project, self._typed, self._heads * parts, points, bases, *inputs, parts)
+
+        old, new = (q.new_empty(self._tokens, dtype=torch.int32) for _ in range(2))
+        codes = q.new_empty(self._tokens, dtype=torch.uint8)
+        counts = q.new_empty(self._counts, dtype=torch.int32)
+        for nth, (depth, parts) in enumerate(self._levels):
+            variant, programs = _Variant(outliers=nth == 0), self._heads * parts << depth
+            level = old, codes, counts, problem, depth, parts
+            launch(order.measure, variant, programs, points, *level)
+            launch(order.partition, variant, programs, new, *level)
+            old, new = new, old
+        return old
+
+    def _list(self, problem: Problem, table: Tensor, places: Tensor) -> Lists:
+        call, launch, plain = self._call, self._launch, _Variant()
+        all_tiles, mean_blocks = call.all_heads * self._tiles, self.mean_keys // _UNIT
+        counters = table.new_zeros(lists.counters(call.batch, call.heads), dtype=torch.int64)
+        ties, lengths, queue = (table.new_empty(all_tiles, dtype=torch.int32) for _ in range(3))
+        seen = table.new_empty(all_tiles * mean_blocks * 4, dtype=torch.int32)
+        found = Lists(places, table, lengths, seen, queue, counters, self._blocks, mean_blocks)
+        budget = sparse_method.budget(call.density, call.heads * self._tiles * self._blocks)
+        limits = lists.Limits(
+            sparse_method.floor(call.density, self._blocks), *divmod(budget, 2**30)
+        )
+        for function in lists.take_floor, lists.count_low_bytes, lists.count_ties, lists.write:
+            launch(function, plain, all_tiles, ties, problem, found, limits)
+        programs = call.all_heads * -(-self._tiles // lists.QUEUED.value)
+        launch(lists.enqueue, plain, programs, table, problem, found, call.chip.compute_units or 1)
+        return found
+
+    def _launch(
+        self, function: Any, variant: _Variant, programs: int, first: Tensor, *rest: Any
+    ) -> None:
+        _kernel(function, variant).launch(first.device, programs, first, *rest)
+
+
+@cache
+def _kernel(function: Any, variant: _Variant) -> Kernel:
+    options = config.table("tiles")["sparse"].get(function.fn.__name__, {"num_warps": 1})
+    return Kernel(function, variant, **options)
