@@ -1,5 +1,5 @@
 // Writes down what each wave of a launch would do, by the kernels' own schedule code.
-#include "common/kv_blocks.h"
+#include "common/block_range.h"
 
 using namespace wavepair;
 
@@ -8,14 +8,11 @@ struct Work {
 };
 
 KERNEL(kWaves) list_jobs(Work* work, const Params* params) {
-  using Blocks = BlockRange<BLOCK_KEYS>;
-  const Job job = job_of(params->schedule, workgroup_id());
-  const Tile tile = locate_tile<WAVE_ROWS>(*params, job.tile);
-  const WaveTile last_queries = wave_tile_of<WAVE_ROWS>(*params, tile, 0);
-  const WaveTile rows = wave_tile_of<WAVE_ROWS>(*params, tile, thread_id());
-  const Blocks blocks = Blocks::of_job(*params, job, tile, last_queries);
+  const auto [job, tile, is_empty, rows, mask, blocks, own_blocks] =
+      BlockRange<BLOCK_KEYS>::assign<WAVE_ROWS>(*params, workgroup_id(), thread_id());
+  const int keys = rows.queries ? max(mask.seen_by(rows.queries - 1).end, 0) : 0;
   work[workgroup_id() * kWaves + thread_id()] = {
       int(tile.kv.sequence), int(rows.head), int(tile.kv.kv_head),
       rows.first_query,      rows.queries,   job.is_split,
-      blocks.first,          blocks.end,     Blocks::seen_by(*params, tile, rows)};
+      blocks.first,          blocks.end,     (keys + BLOCK_KEYS - 1) / BLOCK_KEYS};
 }

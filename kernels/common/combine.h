@@ -37,7 +37,7 @@ struct Combine {
     const Tile tile =
         locate_tile<Layout::kRowsPerWave>(params, schedule.first_split_tile + split_tile);
     const WaveTile rows = wave_tile_of<Layout::kRowsPerWave>(params, tile, wave);
-    if (row >= rows.queries) return;
+    if (row >= rows.queries || 16u * chunk >= params.out.row_bytes) return;
 
     RowStats all{kLowestFloat, 0, 0};
     f32x4 o[2] = {};
@@ -56,13 +56,14 @@ struct Combine {
       }
     }
 
+    const RowEnd end(all, params, rows.head);
     float channels[8];
-    UNROLL for (int i = 0; i < 8; ++i) channels[i] = o[i / 4][i % 4] * all.normalizer();
+    UNROLL for (int i = 0; i < 8; ++i) channels[i] = o[i / 4][i % 4] * end.normalizer;
     const WaveRows out(params.out, rows);
     u32x4 packed;
     UNROLL for (int i = 0; i < 4; ++i) packed[i] = pack(channels[2 * i], channels[2 * i + 1]);
     out.buffer().store(row * out.stride + 16 * chunk, packed);
-    if (params.lse && chunk == 0) store_lse(params, rows, row, all);
+    if (params.lse && chunk == 0) store_lse(params, rows, row, end.lse);
   }
 };
 

@@ -3,12 +3,12 @@
 //   Layout    the tile sizes, and how lanes hold S and O
 //   QK, PV    the two products, each with its number format and its layout in LDS
 //   Softmax   from scores to the probabilities that PV takes
-//   Blocks    which blocks of keys a job takes
+//   Blocks    which blocks of keys a job takes: a range, or a list
 //   Loader    where K and V lie in memory
 //   Scales    the scales of quantized K and V
 //
 // What changes only the prologue or one scalar compare is a run-time value in Params, and not part
-// of a config: causal, GQA, varlen, LSE and KV splits.
+// of a config: masks, soft caps, sinks, GQA, varlen, LSE and KV splits.
 #pragma once
 
 #include "common/combine.h"
@@ -16,6 +16,14 @@
 #include "isa/chip.h"
 
 namespace wavepair {
+
+template <class Config>
+constexpr SetOf<Feature> features_of() {
+  using enum Feature;
+  if (Config::Blocks::kListed) return set_of(kGqa, kVarlen, kSparse);
+  return set_of(kCausal, kGqa, kVarlen, kWindow, kSinks, kSequsedK, kKeyMask) |
+         (is_16bit(Config::QK::kFormat) ? set_of(kSoftcap) : 0);
+}
 
 // The manifest's entry for a config, so that the host mirrors none of its constants.
 template <class Config>
@@ -32,7 +40,7 @@ constexpr KernelInfo attention_info(u32 max_jobs = 0) {
           .head_dim_v = Layout::kHeadDimV,
           .fnuz = kFp8IsFnuz,
           .paged = Config::Loader::kPaged,
-          .features = set_of(Feature::kCausal, Feature::kGqa, Feature::kVarlen),
+          .features = features_of<Config>(),
           .wave_rows = Layout::kRowsPerWave,
           .waves = kWaves,
           .block_keys = Layout::kBlockN,

@@ -14,6 +14,7 @@ namespace wavepair {
 // In the order in which a call launches them. Only attention is always needed.
 enum class Role : u32 {
   kSparse,    // a pass that orders tokens or chooses blocks; see sparse/params.h
+  kKeyMask,   // lists the keys that a key_mask leaves
   kSmooth,    // fills Params::smoothing
   kQuantize,  // converts K and V to the formats that attention reads, and gathers their pages
   kAttention,
@@ -21,7 +22,17 @@ enum class Role : u32 {
 };
 
 // What a kernel supports beyond plain attention.
-enum class Feature : u32 { kCausal, kGqa, kVarlen };
+enum class Feature : u32 {
+  kCausal,
+  kGqa,
+  kVarlen,
+  kWindow,
+  kSinks,
+  kSequsedK,
+  kKeyMask,
+  kSoftcap,
+  kSparse
+};
 
 // How the probabilities are made: by an exponential that is then rounded, or straight from the
 // bits of the scaled score.

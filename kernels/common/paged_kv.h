@@ -9,13 +9,13 @@ namespace wavepair {
 
 // Pages may lie anywhere in 64 bits, so no buffer resource covers them and turns a load past the
 // end into zeros. Such loads are pointed here. It is as long as the longest row of any variant.
-__attribute__((constant)) const u32x4 kZeroRow[24] = {};
+__attribute__((constant)) const u32x4 kZeroRow[32] = {};
 
 // The first `keys` keys of one head of one sequence.
 struct PagedSequence {
   DEVICE PagedSequence(const Params& params, const Tensor& tensor, const KvSequence& kv, int keys)
       : table(params.paging.table + kv.sequence * params.paging.table_stride),
-        head(tensor.address(0, kv.kv_head, 0)),
+        head(tensor.address(kv.sequence, kv.kv_head, 0)),
         table_bytes(4 * params.paging.page_size.divide(keys + params.paging.page_size.value - 1)),
         keys(keys) {}
 
@@ -33,7 +33,7 @@ class PagePool {
   DEVICE PagePool(const Params& params, const Tensor& tensor)
       : page_size_(params.paging.page_size),
         last_page_(params.paging.pages - 1),
-        page_stride_(tensor.batch_stride),
+        page_stride_(tensor.page_stride),
         row_stride_(tensor.row_stride) {}
 
   // The key's place in its sequence's page table.

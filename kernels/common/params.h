@@ -19,13 +19,15 @@ struct FastDivmod {
 };
 
 // [batch, row, head, channel], with strides in bytes and the channels contiguous. Packed sequences
-// are one batch. In a paged tensor, a batch is a page.
+// are one batch.
 struct Tensor {
   u64 base;
   u64 batch_stride;
   u64 head_stride;
   u32 row_stride;
-  u32 rows;  // paged: the most that a row of the page table can hold
+  u32 rows;         // paged: the most that a row of the page table can hold
+  u32 row_bytes;    // of its channels, which in 16 bits may be fewer than the kernel's
+  u32 page_stride;  // paged: rows are counted within a page, and a shared pool has no batch stride
 
   DEVICE u64 address(u32 batch, u32 head, u32 row) const {
     return base + batch * batch_stride + head * head_stride + u64(row) * row_stride;
@@ -50,9 +52,32 @@ struct Paging {
   u32 pages;
 };
 
+// The keys that a query sees on each side of its diagonal. 2^30 is all of them.
+struct Window {
+  int left;
+  int right;
+};
+
+// A `key_mask` becomes a table of one-row pages that lists the keys seen; see key_mask.h.
+struct KeyMask {
+  u64 base;  // bool [sequence, position]
+  u64 stride;
+  u64 ranks;  // int32 [sequence, positions + 1]: the keys seen before each. 0 without a window
+  u32 positions;
+};
+
+// The work of a sparse call; see block_list.h.
+struct BlockLists {
+  u64 jobs;
+  u64 blocks;
+  u64 scales;
+  u64 hidden;
+};
+
 // kFp8 is the chip's own e4m3.
 enum class Format : u32 { kBf16, kFp16, kFp8, kInt8, kMxfp6, kMxfp4 };
 
+constexpr bool is_16bit(Format format) { return format <= Format::kFp16; }
 constexpr bool is_microscaled(Format format) { return format >= Format::kMxfp6; }
 
 // Calls `visit` with a value of the 16-bit type that goes with the format: bf16 for FP8.
@@ -78,12 +103,15 @@ struct Params {
   u64 partials;      // the workspace of split tiles
   u64 cu_seqlens_q;  // int32 [sequences + 1]; or 0 if each batch is one sequence
   u64 cu_seqlens_k;
+  u64 seqused_k;  // int32 [sequences]; or 0
+  u64 sinks;      // fp32 [head], as logits; or 0
   Paging paging;
   Schedule schedule;
   FastDivmod kv_heads;
   FastDivmod heads_per_kv_head;
   u32 sequences;
-  u32 causal;
+  Window window;
+  float softcap;     // over the softmax scale, so in the units of q . k; or 0
   float scale_log2;  // the softmax scale times log2(e); positive
 
   // A pass may convert k and v. Attention is then given its results as k and v. What no pass
@@ -96,6 +124,9 @@ struct Params {
   Format kv_format;  // as the caller gave them
   u32 rotates;       // Q and K are balanced and rotated
   u32 removes_mean;  // from K
+
+  KeyMask key_mask;
+  BlockLists lists;
 
   // For persistent kernels.
   u32 jobs;

@@ -31,6 +31,13 @@ DEVICE RowRange query_rows(const Params& params, u32 sequence) {
   return {first, scalar_clamp(cu_seqlens[sequence + 1], first, params.q.rows) - first};
 }
 
+// A sequence's count of keys, as the caller gave it. Batched calls give none.
+DEVICE u32 given_keys(const Params& params, u32 sequence) {
+  if (params.seqused_k) return max(((Constant<int>*)params.seqused_k)[sequence], 0);
+  const auto cu_seqlens = (Constant<u32>*)params.cu_seqlens_k + sequence;
+  return params.cu_seqlens_k ? cu_seqlens[1] - cu_seqlens[0] : ~0u;
+}
+
 // One head's keys of one sequence.
 struct KvSequence {
   u32 sequence;  // also its batch in k and v, and its row of the page table
@@ -39,11 +46,11 @@ struct KvSequence {
   int seqlen_k;
 
   DEVICE static KvSequence of(const Params& params, u32 sequence, u32 kv_head) {
-    if (!params.cu_seqlens_k) return {sequence, kv_head, 0, int(params.k.rows)};
-    const auto cu_seqlens = (Constant<u32>*)params.cu_seqlens_k;
-    const u32 first = params.paging.table ? 0 : min(cu_seqlens[sequence], params.k.rows);
-    const u32 length = min(cu_seqlens[sequence + 1] - cu_seqlens[sequence], params.k.rows - first);
-    return {sequence, kv_head, first, int(length)};
+    const bool packed = params.cu_seqlens_k && !params.paging.table;
+    const u32 first =
+        packed ? min(((Constant<u32>*)params.cu_seqlens_k)[sequence], params.k.rows) : 0;
+    return {sequence, kv_head, first,
+            int(min(given_keys(params, sequence), params.k.rows - first))};
   }
 
   // Packed tensors have a batch stride of 0.

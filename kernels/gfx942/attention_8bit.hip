@@ -1,6 +1,7 @@
 // The FP8 and INT8 variants for gfx942 (MI300X), and their passes. common/config.h says what a
 // config is.
 
+#include "common/key_mask.h"
 #include "gfx942/mainloop.h"
 #include "gfx942/pv_fp8.h"
 #include "gfx942/qk_8bit.h"
@@ -12,14 +13,14 @@ namespace wavepair {
 
 using Hd128Layout = Layout16x16</*queries=*/48, /*keys=*/64, /*head dim of V=*/128>;
 
-template <class QkFormat, class Codes = LeanP, template <class> class KvLoader = ContiguousKv>
+template <class QkFormat, class Codes = LeanP, template <class, int> class KvLoader = ContiguousKv>
 struct Hd128 {
   using Layout = Hd128Layout;
   using QK = Qk8Bit<Layout, QkFormat, 128>;
   using PV = PvFp8<Layout>;
   using Softmax = SlidingSoftmax<Layout, QK, PV, Codes>;
-  using Blocks = BlockRange<Layout::kBlockN>;
-  using Loader = KvLoader<typename QK::Chunk>;
+  using Loader = KvLoader<typename QK::Chunk, Layout::kBlockN>;
+  using Blocks = typename Loader::Blocks;
   using Scales = BlockScales<Layout::kBlockN>;
 };
 
@@ -30,6 +31,9 @@ ATTENTION_KERNEL(attention_fp8_exact, Hd128<Fp8Format<>, ExactP>)
 ATTENTION_KERNEL(paged_attention_fp8_lean, Hd128<Fp8Format<>, LeanP, PagedKv>)
 ATTENTION_KERNEL(paged_attention_fp8_exact, Hd128<Fp8Format<>, ExactP, PagedKv>)
 
+ATTENTION_KERNEL(sparse_attention_int8, Hd128<Int8Format, LeanP, ListedKv>)
+ATTENTION_KERNEL(sparse_attention_fp8, Hd128<Fp8Format<>, LeanP, ListedKv>)
+
 #define PASSES_FOR(name, Half)                                           \
   PASS_KERNEL(smooth_##name, Smooth<Half, 128>)                          \
   PASS_KERNEL(quantize_int8_##name, QuantizeKv<Half, Hd128<Int8Format>>) \
@@ -37,6 +41,8 @@ ATTENTION_KERNEL(paged_attention_fp8_exact, Hd128<Fp8Format<>, ExactP, PagedKv>)
 
 PASSES_FOR(bf16, __bf16)
 PASSES_FOR(fp16, _Float16)
+
+PASS_KERNEL(list_keys, ListKeys)
 
 // The combine kernel for bf16 is in attention_bf16.hip.
 EXPORT_KERNEL(combine_fp16, combine_info<Hd128Layout>(Format::kFp16)) {

@@ -12,14 +12,14 @@ namespace wavepair {
 // 48 queries are the most that fit in 256 registers. Each further 16 cut the LDS reads per MFMA.
 using Hd128Layout = Layout16x16</*queries=*/48, /*keys=*/64, /*head dim of V=*/128>;
 
-template <Rounding kRounding, template <class> class KvLoader>
+template <Rounding kRounding, template <class, int> class KvLoader>
 struct Bf16Hd128 {
   using Layout = Hd128Layout;
   using QK = Qk16Bit<Layout, 128>;
   using PV = Pv16Bit<Layout, kRounding>;
   using Softmax = LazySoftmax<Layout, PV>;
-  using Blocks = BlockRange<Layout::kBlockN>;
-  using Loader = KvLoader<typename QK::Chunk>;
+  using Loader = KvLoader<typename QK::Chunk, Layout::kBlockN>;
+  using Blocks = typename Loader::Blocks;
   using Scales = TensorScales;
 };
 
@@ -33,6 +33,8 @@ struct Bf16Hd128 {
 KERNELS_FOR(rtne, Rounding::kNearestEven)
 KERNELS_FOR(rtna, Rounding::kNearestAway)
 KERNELS_FOR(rtz, Rounding::kTowardZero)
+
+ATTENTION_KERNEL(sparse_attention_bf16, Bf16Hd128<Rounding::kNearestEven, ListedKv>)
 
 PASS_KERNEL(widen_bf16, WidenKv<__bf16, Bf16Hd128<Rounding::kNearestEven, ContiguousKv>>)
 

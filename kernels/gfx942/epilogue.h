@@ -16,22 +16,24 @@ struct Epilogue {
 
   DEVICE static void store_output(const Params& params, const WaveTile& rows, const Lane& lane,
                                   const Outputs& o, float descale, const Stats& stats) {
-    constexpr bool kMayBeFp16 = Config::QK::kQueryFormats & set_of(Format::kFp16);
-    with_half_type(kMayBeFp16 ? params.format : Format::kBf16, [&]<class Half>(Half) {
-      store_rows<Half>(params, rows, lane, o, descale, stats);
-    });
-    if (!params.lse || lane.quarter != 0) return;
+    float normalizers[Layout::kRowsPerLane];
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      store_lse(params, rows, kMmaSize * row + lane.row, stats[row]);
+      const RowEnd end(stats[row], params, rows.head);
+      normalizers[row] = end.normalizer * descale;
+      if (params.lse && lane.quarter == 0)
+        store_lse(params, rows, Layout::query(lane, row), end.lse);
     }
+    with_half_type(Config::QK::query_format(params.format),
+                   [&]<class Half>(Half) { store_rows<Half>(params, rows, lane, o, normalizers); });
   }
 
   template <class Half>
   DEVICE static void store_rows(const Params& params, const WaveTile& rows, const Lane& lane,
-                                const Outputs& o, float descale, const Stats& stats) {
+                                const Outputs& o,
+                                const float (&normalizers)[Layout::kRowsPerLane]) {
     const BufferResource out = WaveRows(params.out, rows).buffer();
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      float normalizer = stats[row].normalizer() * descale;
+      float normalizer = normalizers[row];
       pin_vgpr(normalizer);  // or the two types would share the products, and no store start early
       UNROLL for (int i = 0; i < 4; ++i) {
         u32x4 chunk;

@@ -62,6 +62,8 @@ class MatrixPhase {
     keys_.next_stage();
   }
 
+  DEVICE void skip_block() { keys_.next_stage(), values_.next_stage(); }
+
  private:
   // A fragment feeds 6 MFMAs of 16 cycles, so two ahead covers 192 cycles of LDS latency.
   static constexpr int kReadAhead = 2;

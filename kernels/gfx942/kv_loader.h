@@ -1,9 +1,11 @@
-// How a wave loads rows of K or V into registers: from consecutive rows, or through a page table.
+// How a wave loads rows of K or V into registers: from consecutive rows, from listed blocks, or
+// through a page table.
 //
-// Both loaders take the same 16 rows of each block, and give zeros for rows past the end, so memory
+// All take the same 16 rows of each block, and give zeros for rows past the end, so memory
 // that belongs to no sequence never reaches a result.
 #pragma once
 
+#include "common/block_list.h"
 #include "common/paged_kv.h"
 #include "gfx942/layout.h"
 
@@ -21,64 +23,107 @@ struct ChunkPattern {
   u32 byte_step;
 };
 
-// The keys to load: kRowsPerLoad from `first`, then from first + stride, and so on up to `end`.
-struct KeyRuns {
-  int first;
-  int stride;
-  int end;
-};
-
+// A lane's chunks in runs of kRowsPerLoad consecutive rows.
 template <class Chunk>
-class ContiguousKv {
+class RowRuns {
  public:
-  static constexpr bool kPaged = false;
+  DEVICE RowRuns(const Tensor& tensor, const ChunkPattern& pattern)
+      : row_stride(tensor.row_stride),
+        chunk_stride_(pattern.row_step * row_stride + pattern.byte_step),
+        offset_(pattern.row * row_stride + pattern.byte) {}
 
-  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const KvSequence& kv,
-                      const ChunkPattern& pattern, const KeyRuns& keys)
-      : address_(kv.address(tensor, keys.first)),
-        rows_left_(keys.end - keys.first),
-        key_stride_(keys.stride),
-        row_stride_(tensor.row_stride),
-        chunk_stride_(pattern.row_step * row_stride_ + pattern.byte_step),
-        offset_(pattern.row * row_stride_ + pattern.byte) {}
-
-  DEVICE void load_next(Chunk (&chunks)[4]) {
-    const BufferResource rows(address_, scalar_clamp(rows_left_, 0, kRowsPerLoad) * row_stride_);
+  DEVICE void load(u64 address, int rows_left, Chunk (&chunks)[4]) {
+    const BufferResource rows(address, scalar_clamp(rows_left, 0, kRowsPerLoad) * row_stride);
     pin_vgpr(offset_);  // or all four offsets would hold registers through the loop
     UNROLL for (int i = 0; i < 4; ++i) chunks[i] = rows.load<Chunk>(offset_ + i * chunk_stride_);
-    address_ += u64(key_stride_) * row_stride_;
-    rows_left_ -= key_stride_;
   }
 
+  u32 row_stride;
+
  private:
-  u64 address_;
-  int rows_left_;
-  int key_stride_;
-  u32 row_stride_;
   u32 chunk_stride_;
   u32 offset_;
 };
 
+// Each loader starts at `key` of the first of `blocks`, and takes the same keys of the others.
+template <class Chunk, int kBlockN>
+class ContiguousKv {
+ public:
+  static constexpr bool kPaged = false;
+  using Blocks = BlockRange<kBlockN>;
+
+  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const KvSequence& kv,
+                      const Blocks& blocks, const ChunkPattern& pattern, int key)
+      : runs_(tensor, pattern),
+        address_(kv.address(tensor, blocks.first_key(blocks.first) + key)),
+        rows_left_(blocks.end_key(kv) - blocks.first_key(blocks.first) - key) {}
+
+  DEVICE void load_next(Chunk (&chunks)[4]) {
+    runs_.load(address_, rows_left_, chunks);
+    address_ += u64(kBlockN) * runs_.row_stride;
+    rows_left_ -= kBlockN;
+  }
+
+ private:
+  RowRuns<Chunk> runs_;
+  u64 address_;
+  int rows_left_;
+};
+
+// After its list it repeats the last block, which nobody reads.
+template <class Chunk, int kBlockN>
+class ListedKv {
+ public:
+  static constexpr bool kPaged = false;
+  using Blocks = BlockList<kBlockN>;
+
+  DEVICE ListedKv(const Params&, const Tensor& tensor, const KvSequence& kv, const Blocks& blocks,
+                  const ChunkPattern& pattern, int key)
+      : runs_(tensor, pattern),
+        entries_((Constant<u32>*)blocks.entries),
+        last_place_(blocks.end - 1),
+        address_(kv.address(tensor, key)),
+        rows_(kv.seqlen_k - key),
+        block_(entries_[0]) {}
+
+  DEVICE void load_next(Chunk (&chunks)[4]) {
+    const u32 row = block_ * kBlockN;
+    runs_.load(address_ + u64(row) * runs_.row_stride, rows_ - row, chunks);
+    place_ = min(place_ + 1, last_place_);
+    block_ = entries_[place_];  // a block ahead, so that no load waits for two trips to memory
+  }
+
+ private:
+  RowRuns<Chunk> runs_;
+  Constant<u32>* entries_;
+  u32 last_place_;
+  u64 address_;
+  int rows_;
+  u32 block_;
+  u32 place_ = 0;
+};
+
 // Lane i of each quad finds the row of chunk i, and broadcasts it to the other three.
-template <class Chunk>
+template <class Chunk, int kBlockN>
 class PagedKv {
  public:
   static constexpr bool kPaged = true;
+  using Blocks = BlockRange<kBlockN>;
 
   DEVICE PagedKv(const Params& params, const Tensor& tensor, const KvSequence& kv,
-                 const ChunkPattern& pattern, const KeyRuns& keys)
+                 const Blocks& blocks, const ChunkPattern& pattern, int key)
       : pool_(params, tensor),
-        sequence_(params, tensor, kv, keys.end),
-        key_stride_(keys.stride),
+        sequence_(params, tensor, kv, blocks.end_key(kv)),
         byte_(pattern.byte),
         byte_step_(pattern.byte_step),
-        key_(keys.first + pattern.row + lane_id() % 4 * pattern.row_step) {
+        key_(blocks.first_key(blocks.first) + key + pattern.row +
+             lane_id() % 4 * pattern.row_step) {
     look_up_page();
   }
 
   DEVICE void load_next(Chunk (&chunks)[4]) {
     const u64 row = pool_.row_or_zeros(sequence_, page_, key_);
-    key_ += key_stride_;
+    key_ += kBlockN;
     look_up_page();  // a block ahead, so that no load waits for two trips to memory
     pin_vgpr(byte_);
     chunks[0] = load<0>(row);
@@ -97,7 +142,6 @@ class PagedKv {
 
   PagePool pool_;
   PagedSequence sequence_;
-  int key_stride_;
   u32 byte_;
   u32 byte_step_;
   u32 key_;

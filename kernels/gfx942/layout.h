@@ -53,6 +53,20 @@ struct Layout16x16 {
 
   DEVICE static auto& of_row(auto& tiles, int row) { return tiles[row]; }
 
+  using Lane = wavepair::Lane;
+  DEVICE static int query(const Lane& lane, int row) { return kMmaSize * row + lane.row; }
+  DEVICE static int first_key(const Lane& lane) { return 4 * lane.quarter; }
+
+  // Bit n of `hidden` is for key 32 group + first_key + n.
+  DEVICE static void hide(Scores& s, int row, int group, u32 hidden) {
+    if (!any_lane(hidden & 0x000f000f)) return;
+    UNROLL for (int n = 0; n < 2; ++n) {
+      MmaTile& tile = s[row][2 * group + n];
+      UNROLL for (int i = 0; i < 4; ++i) tile[i] = hide_if_bit(tile[i], hidden, kMmaSize * n + i);
+      pin_vgpr(tile);
+    }
+  }
+
   // The lane that loaded the values which this lane multiplies. Row 4 a + b of a tile of V' comes
   // from chunk 4 b + a, so that a lane's outputs are whole chunks.
   DEVICE static u32 value_loading_lane(const Lane& lane) {

@@ -13,10 +13,9 @@
 #pragma once
 
 #include "common/config.h"
-#include "common/kv_blocks.h"
+#include "common/score_mask.h"
 #include "gfx942/epilogue.h"
 #include "gfx942/gemm.h"
-#include "gfx942/mask.h"
 #include "gfx942/prefetch.h"
 
 namespace wavepair {
@@ -25,24 +24,19 @@ template <class Config>
 DEVICE void attention(const Params& params) {
   using Layout = typename Config::Layout;
   using Softmax = typename Config::Softmax;
-  constexpr int kRows = Layout::kRowsPerWave;
-
-  const Job job = job_of(params.schedule, workgroup_id());
-  const Tile tile = locate_tile<kRows>(params, job.tile);
-  const WaveTile last_queries = wave_tile_of<kRows>(params, tile, 0);
-  if (!last_queries.queries) return;
 
   const u32 wave = wave_id();
   const bool trails = wave >= kGroupWaves;
-  const WaveTile rows = wave_tile_of<kRows>(params, tile, wave);
-  const Mask mask(params, tile, rows);
-  const auto blocks = Config::Blocks::of_job(params, job, tile, last_queries);
-  const auto own_blocks = blocks.of_wave(params, tile, rows);
+  const auto [job, tile, is_empty, rows, seen, blocks, own_blocks] =
+      Config::Blocks::template assign<Layout::kRowsPerWave>(params, workgroup_id(), wave);
+  if (is_empty) return;
 
   const Lane lane;
-  KvPrefetcher<Config> prefetcher(params, tile, blocks, wave, lane);
+  KvPrefetcher<Config> prefetcher(params, tile.kv, blocks, wave, lane);
   MatrixPhase<Config> matrix(lane);
-  const typename Config::Scales scales(params, tile, rows, blocks.first);
+  const typename Config::Scales scales(params, tile, rows, own_blocks);
+  const ScoreMask<Config> mask(params, seen, scales.score_descale);
+  const PlainBlocks plain = mask.plain_blocks(blocks);
   Softmax softmax(typename Softmax::Setup(params), scales.scale_log2, tile.kv.seqlen_k);
   typename Config::QK::Queries q;
   typename Config::PV::Probabilities p;
@@ -60,11 +54,19 @@ DEVICE void attention(const Params& params) {
   if (prefetcher.kLoadsAhead) prefetcher.load();
   if (trails && kQuantizes) barrier();
 
+  // Outside its own blocks a wave has nothing to multiply, but the others still need its loads.
   int block = blocks.first;
+  for (; block < own_blocks.first; ++block) {
+    barrier();
+    matrix.skip_block();
+    barrier();
+    prefetcher.whole_phase();
+  }
+
   auto descales = scales.of_block(block);
   do {
     typename Layout::Scores s;
-    if (UNLIKELY(block == blocks.first)) {
+    if (UNLIKELY(block == own_blocks.first)) {
       matrix.start_with_qk();
     } else {
       matrix.start_with_pv();
@@ -75,7 +77,7 @@ DEVICE void attention(const Params& params) {
 
     set_priority<0>();
     prefetcher.begin_phase();
-    apply_mask<Layout>(mask, blocks.first_key(block), s);
+    if (UNLIKELY(!plain.contains(block))) mask.apply(blocks, block, s, softmax, o);
     softmax.update_row_max(s, o, q, descales);
     descales = scales.of_block(block + 1);
     softmax.to_probabilities(s, p);
@@ -85,11 +87,9 @@ DEVICE void attention(const Params& params) {
   matrix.template gemm_pv</*kQkFollows=*/false>(p, softmax.row_sums, o);
   set_priority<0>();
 
-  // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
   for (; block < blocks.end; ++block) {
     barrier();
-    prefetcher.begin_phase();
-    prefetcher.end_phase();
+    prefetcher.whole_phase();
     barrier();
   }
   if (!trails) barrier();

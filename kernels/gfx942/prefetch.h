@@ -18,14 +18,12 @@ class KvPrefetcher {
   static_assert(__is_same(Chunk, typename PV::Chunk), "both groups run the same loads");
 
  public:
-  DEVICE KvPrefetcher(const Params& params, const Tile& tile, const typename Config::Blocks& blocks,
-                      u32 wave, const Lane& lane)
+  DEVICE KvPrefetcher(const Params& params, const KvSequence& kv,
+                      const typename Config::Blocks& blocks, u32 wave, const Lane& lane)
       : loads_v_(wave >= kGroupWaves),
-        loader_(params, loads_v_ ? Tensor(params.v) : Tensor(params.k), tile.kv,
+        loader_(params, loads_v_ ? Tensor(params.v) : Tensor(params.k), kv, blocks,
                 loads_v_ ? PV::load_pattern(lane) : QK::load_pattern(lane),
-                {.first = blocks.first_key(blocks.first) + int(wave % kGroupWaves) * kRowsPerLoad,
-                 .stride = Config::Layout::kBlockN,
-                 .end = blocks.end_key(tile)}),
+                wave % kGroupWaves * kRowsPerLoad),
         slots_(loads_v_ ? Cursor::kValuesAt + PV::first_byte(wave % kGroupWaves)
                         : Cursor::kKeysAt + QK::first_byte(wave % kGroupWaves),
                lane.id) {}
@@ -41,6 +39,7 @@ class KvPrefetcher {
   DEVICE void end_phase() {
     if (!kLoadsAhead) commit();
   }
+  DEVICE void whole_phase() { begin_phase(), end_phase(); }
 
   // Starts the loads of the next block.
   DEVICE void load() {

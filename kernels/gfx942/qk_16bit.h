@@ -14,6 +14,8 @@ struct Qk16Bit {
   static constexpr SetOf<Format> kQueryFormats = set_of(kFormat);
   static constexpr int kHeadDim = kDim;
 
+  DEVICE static Format query_format(Format) { return kFormat; }
+
   // A fragment is one chunk of a key tile for every lane: the A operands of two MFMAs.
   static constexpr int kChunks = kHeadDim / 32;
   static constexpr int kFragments = Layout::kKeyTiles * kChunks;

@@ -26,6 +26,8 @@ class Qk8Bit {
   static constexpr int kHeadDim = kDim;
   static constexpr bool kKeysMayBeNan = !kInteger;
 
+  DEVICE static Format query_format(Format given) { return given; }
+
   // A fragment is two steps of a key tile: the A operands of two MFMAs.
   static constexpr int kFragments = Layout::kKeyTiles * kSteps / 2;
 
@@ -110,7 +112,7 @@ class Qk8Bit {
   DEVICE static void quantize(const Params& params, u64 smoothing, const RawRow<kDim> (&raw)[kRows],
                               Queries& q) {
     RawRow<kDim> shared;
-    if (kMaySmooth && params.removes_mean && params.lse) {
+    if (kMaySmooth && params.removes_mean && (params.lse || params.sinks)) {
       load_row(Lane(), smoothing + kMeanKey * 2 * kDim, shared);
       UNROLL for (int row = 0; row < kRows; ++row) q.mean_scores[row] = dot<Half>(shared, raw[row]);
     }

@@ -20,14 +20,14 @@ using Lean = BlockScaledSoftmax<Fp8Layout, Pv, LeanP>;
 using Exact = BlockScaledSoftmax<Fp8Layout, Pv, ExactP>;
 using Folded = FoldedSoftmax<Fp8Layout, Pv>;
 
-template <class QkUnit, class SoftmaxUnit, template <int> class KvLoader = ContiguousKv>
+template <class QkUnit, class SoftmaxUnit, template <class> class KvLoader = ContiguousKv>
 struct Fp8Pv {
   using Layout = Fp8Layout;
   using QK = QkUnit;
   using PV = Pv;
   using Softmax = SoftmaxUnit;
-  using Blocks = BlockRange<Layout::kBlockN>;
-  using Loader = KvLoader<LoadShare<Layout>::kKeys>;
+  using Loader = KvLoader<Layout>;
+  using Blocks = typename Loader::Blocks;
   using Scales = BlockScales<Layout::kBlockN>;
 };
 
@@ -48,6 +48,10 @@ ATTENTION_KERNEL(paged_attention_128_lean, Fp8Pv<QkFp8<128>, Lean, PagedKv>)
 ATTENTION_KERNEL(paged_attention_128_exact, Fp8Pv<QkFp8<128>, Exact, PagedKv>)
 ATTENTION_KERNEL(paged_attention_192_lean, Fp8Pv<QkFp8<192>, Lean, PagedKv>)
 ATTENTION_KERNEL(paged_attention_192_exact, Fp8Pv<QkFp8<192>, Exact, PagedKv>)
+
+ATTENTION_KERNEL(sparse_attention_fp8, Fp8Pv<QkFp8<128>, Lean, ListedKv>)
+ATTENTION_KERNEL(sparse_attention_int8, Fp8Pv<QkInt8<128>, Lean, ListedKv>)
+ATTENTION_KERNEL(sparse_attention_mxfp6, Fp8Pv<QkMx<Format::kMxfp6, 128>, Folded, ListedKv>)
 
 #define PASSES_FOR(name, Half)                                              \
   PASS_KERNEL(smooth_128_##name, Smooth<Half, 128>)                         \

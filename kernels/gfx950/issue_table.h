@@ -48,12 +48,13 @@ struct IssueTable {
 
 // The waits in prefetch.h rely on the order of the loads: queries, then pages, then K or V.
 // clang-format off
-constexpr IssueTable qk_issue_table(int mfmas, bool paged, bool microscaled) {
+constexpr IssueTable qk_issue_table(int mfmas, bool looks_up, bool microscaled) {
   if (microscaled) {  // its MFMAs are few and short, and its softmax has time to spare
     return {.under = {0, kLocateScales, kLocateV | kNextValueScale},
-            .after = kLocateKv | kAdvanceKv | kLoad0 | kLoad1 | kLoad2 | kLoad3 | kNextWriteStage};
+            .after = kLocateKv | kAdvanceKv | kFindPages | kLoad0 | kLoad1 | kLoad2 | kLoad3 |
+                     kNextWriteStage};
   }
-  if (mfmas < IssueTable::kMany && !paged) {
+  if (mfmas < IssueTable::kMany && !looks_up) {
     return {{kLocateKv, kLoad0 | kLoad1, kLoad2 | kLoad3, kLoadWideK | kLocateScales,
              kNextWriteStage, kAdvanceKv, kLocateV | kNextValueScale}};
   }
@@ -61,12 +62,12 @@ constexpr IssueTable qk_issue_table(int mfmas, bool paged, bool microscaled) {
     return {{kLocateKv, kAdvanceKv, kFindPages, kLoad0 | kLoad1 | kLocateScales,
              kLoad2 | kLoad3, kLoadWideK, kNextWriteStage | kLocateV | kNextValueScale}};
   }
-  if (!paged) {
+  if (!looks_up) {
     return {{0, kLocateKv, kLoad0, 0, kLoad1, 0, kLoad2, 0, kLoad3, kLoadWideK,
              kNextWriteStage, kLocateScales, kAdvanceKv, kLocateV | kNextValueScale}};
   }
   return {{kLocateKv, kAdvanceKv, kFindEntries, kLookUpPages, kLoad0, kLoad1, kLoad2, kLoad3,
-           kLoadWideK, kNextWriteStage, kFindRows, kLocateV}};
+           kLoadWideK, kNextWriteStage, kFindRows, kLocateV | kNextValueScale, kLocateScales}};
 }
 
 constexpr IssueTable pv_issue_table(int mfmas) {
@@ -82,7 +83,7 @@ struct Issue {
   static constexpr int kQkMfmas = Config::Layout::kKeyTiles * Config::QK::kSteps;
   static constexpr int kPvMfmas = Config::Layout::kChannelTiles * Config::PV::kSteps;
   static constexpr IssueTable kQk =
-      qk_issue_table(kQkMfmas, Config::Loader::kPaged, is_microscaled(Config::QK::kFormat));
+      qk_issue_table(kQkMfmas, Config::Loader::kLooksUp, is_microscaled(Config::QK::kFormat));
   static constexpr IssueTable kPv = pv_issue_table(kPvMfmas);
 };
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/combine.h"
+#include "common/score_mask.h"
 #include "gfx950/lds_ring.h"
-#include "gfx950/mask.h"
 
 namespace wavepair {
 
@@ -27,24 +27,30 @@ template <class Config>
 struct JobPlan {
   using Layout = typename Config::Layout;
   using Blocks = typename Config::Blocks;
+  static constexpr u32 kLdsBytesLeft = kLdsBytes - Rings<Config>::kBytes;  // for the queue of plans
 
-  DEVICE static JobPlan of(const Params& params, const Job& job, u32 wave) {
-    const Tile tile = locate_tile<Layout::kRowsPerWave>(params, job.tile);
-    const WaveTile last_queries = wave_tile_of<Layout::kRowsPerWave>(params, tile, 0);
-    const WaveTile rows = wave_tile_of<Layout::kRowsPerWave>(params, tile, wave);
-    const Blocks blocks = Blocks::of_job(params, job, tile, last_queries);
+  DEVICE static JobPlan of(const Params& params, u32 number, u32 wave) {
+    const auto [job, tile, is_empty, rows, seen, blocks, own_blocks] =
+        Blocks::template assign<Layout::kRowsPerWave>(params, number, wave);
     const LoadShare<Layout> share(wave);
+    const typename Config::Scales scales(params, tile, rows, own_blocks);
+    const ScoreMask<Config> mask(params, seen, scales.score_descale);
+    const int iterations = is_empty ? 0 : max(blocks.size(), kPrefetchBlocks + 1);
+    const int idle_before = own_blocks.first - blocks.first;
     return {
-        .iterations = last_queries.queries ? max(blocks.size(), kPrefetchBlocks + 1) : 0,
+        .iterations = iterations,
         .rows = rows,
         .q = {params.q, rows},
         .out = {params.out, rows},
-        .loads = {params, share.tensor(params), tile.kv,
-                  blocks.first_key(blocks.first) + share.first_key, blocks.end_key(tile)},
-        .scales = {params, tile, rows, blocks.first},
+        .loads = {params, share.tensor(params), tile.kv, blocks, share.first_key},
+        .scales = scales,
         .partial = job.is_split ? u64(Partial<Layout>::at(params, job.partial, wave)) : 0,
-        .own_blocks = blocks.of_wave(params, tile, rows),
-        .mask = ScoreMask<Layout>(Mask(params, tile, rows)),
+        .own_blocks = own_blocks,
+        .mask = mask,
+        .plain = mask.plain_blocks(blocks),
+        .idle_before = idle_before,
+        .idle_after = iterations - idle_before - own_blocks.size(),
+        .keys = Blocks::kListed ? tile.kv.seqlen_k : seen.seen_by(kMmaSize - 1).end,
         .format = params.format,
     };
   }
@@ -59,7 +65,11 @@ struct JobPlan {
   typename Config::Scales scales;
   u64 partial;  // or 0, if the tile is not split
   Blocks own_blocks;
-  ScoreMask<Layout> mask;
+  ScoreMask<Config> mask;
+  PlainBlocks plain;
+  int idle_before;  // iterations outside its own blocks
+  int idle_after;
+  int keys;       // the most that one of its queries sees
   Format format;  // of q
 };
 

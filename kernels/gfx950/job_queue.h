@@ -40,8 +40,7 @@ class InLanes {
 template <class Plan>
 class JobQueue {
  public:
-  static constexpr u32 kMaxJobs = 16;
-  static constexpr u32 kBytes = kMaxJobs * kWaves * sizeof(Plan);  // of LDS
+  static constexpr u32 kMaxJobs = min<u32>(16, Plan::kLdsBytesLeft / (kWaves * sizeof(Plan)));
 
   // Every wave of the workgroup makes one.
   DEVICE JobQueue(const Params& params, u32 wave) : wave_(wave) {
@@ -52,7 +51,7 @@ class JobQueue {
       const u32 number = round * fresh.workgroups + (round % 2 ? mirrored(fresh) : workgroup_id());
       Words plan = {};
       if (number < fresh.jobs) {
-        plan = bit_cast<Words>(Plan::of(fresh, job_of(fresh.schedule, number), lane % kWaves));
+        plan = bit_cast<Words>(Plan::of(fresh, number, lane % kWaves));
       }
       if (lane < kWaves) plan_for(round, lane) = plan;
     }

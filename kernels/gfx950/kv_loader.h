@@ -1,12 +1,13 @@
-// How a wave loads its keys of K or V straight into LDS: from consecutive rows, or through a page
-// table. In each subtile, lane l loads one chunk of key l / 4.
+// How a wave loads its keys of K or V straight into LDS: from consecutive rows, from listed
+// blocks, or through a page table. In each subtile, lane l loads one chunk of key l / 4.
 //
-// Neither loader reads a row past its sequence's end, so memory that is not the sequence's never
+// No loader reads a row past its sequence's end, so memory that is not the sequence's never
 // reaches a result.
 #pragma once
 
+#include "common/block_list.h"
 #include "common/paged_kv.h"
-#include "gfx950/lds_ring.h"
+#include "gfx950/job_plan.h"
 
 namespace wavepair {
 
@@ -15,16 +16,20 @@ DEVICE u32 byte_to_load(const Lane& lane) {
   return byte_in_subtile(lane.id / 4, lane.id % 4) % kSubtileWidth;
 }
 
-// kKeys is a wave's share of each block.
-template <int kKeys>
+template <class Layout>
 class ContiguousKv {
- public:
-  static constexpr bool kPaged = false;
+  static constexpr int kKeys = LoadShare<Layout>::kKeys;
 
-  // Where a job's next keys lie.
+ public:
+  static constexpr bool kPaged = false, kLooksUp = false;
+  using Blocks = BlockRange<Layout::kBlockN>;
+
+  // Where a job's next keys lie. It starts at `key` of the first block.
   struct Cursor {
-    DEVICE Cursor(const Params&, const Tensor& tensor, const KvSequence& kv, int key, int end)
-        : address(kv.address(tensor, key)), rows_left(end - key) {}
+    DEVICE Cursor(const Params&, const Tensor& tensor, const KvSequence& kv, const Blocks& blocks,
+                  int key)
+        : address(kv.address(tensor, blocks.first_key(blocks.first) + key)),
+          rows_left(blocks.end_key(kv) - blocks.first_key(blocks.first) - key) {}
 
     u64 address;
     int rows_left;
@@ -39,40 +44,89 @@ class ContiguousKv {
     }
   }
 
-  DEVICE void find_entries(const Cursor&) {}
+  DEVICE void find_entries(const auto& /*cursor*/) {}
   DEVICE void look_up_pages(const Cursor&) {}
   DEVICE void find_rows() {}
   DEVICE void receive_pages() {}
 
-  DEVICE void locate(const Cursor& cursor) {
-    rows_ = {cursor.address, scalar_clamp(cursor.rows_left, 0, kKeys) * row_stride_};
-  }
+  DEVICE void locate(const Cursor& cursor) { locate(cursor.address, cursor.rows_left); }
 
   DEVICE void load(int subtile_row, int byte, u32 lds) const {
     rows_.load16_to_lds(offsets_[subtile_row], byte, lds);
   }
 
-  DEVICE void advance(Cursor& cursor, u32 keys) const {
-    cursor.address += u64(keys) * row_stride_;
-    cursor.rows_left -= keys;
+  DEVICE void advance(Cursor& cursor) const {
+    cursor.address += u64(Layout::kBlockN) * row_stride_;
+    cursor.rows_left -= Layout::kBlockN;
   }
 
- private:
+ protected:
+  DEVICE void locate(u64 address, int rows_left) {
+    rows_ = {address, scalar_clamp(rows_left, 0, kKeys) * row_stride_};
+  }
+
   u32 row_stride_;
+
+ private:
   u32 offsets_[kKeys / kSubtileKeys];
   BufferResource rows_{0, 0};
 };
 
+// A listed block is looked up as a page is, and its rows are then consecutive. After the list comes
+// block 0, which nobody reads.
+template <class Layout>
+class ListedKv : public ContiguousKv<Layout> {
+ public:
+  static constexpr bool kLooksUp = true;
+  using Blocks = BlockList<Layout::kBlockN>;
+
+  struct Cursor {
+    DEVICE Cursor(const Params&, const Tensor& tensor, const KvSequence& kv, const Blocks& blocks,
+                  int key)
+        : address(kv.address(tensor, key)),
+          entry(blocks.entries),
+          rows(kv.seqlen_k - key),
+          bytes_left(4 * blocks.size()) {}
+
+    u64 address;  // in block 0
+    u64 entry;
+    int rows;
+    int bytes_left;  // of the list
+  };
+
+  using ContiguousKv<Layout>::ContiguousKv;
+
+  DEVICE void look_up_pages(const Cursor& cursor) {
+    block_ =
+        BufferResource(cursor.entry, scalar_clamp(cursor.bytes_left, 0, 4)).async_load_first4();
+  }
+  DEVICE void receive_pages() { pin_vgpr(block_); }
+
+  DEVICE void locate(const Cursor& cursor) {
+    const u32 row = readlane(block_, 0) * Layout::kBlockN;
+    ContiguousKv<Layout>::locate(cursor.address + u64(row) * this->row_stride_, cursor.rows - row);
+  }
+
+  DEVICE void advance(Cursor& cursor) const { cursor.entry += 4, cursor.bytes_left -= 4; }
+
+ private:
+  u32 block_;
+};
+
 // Keys past the end repeat the last one, which is quicker than selecting zeros. They are masked.
-template <int kKeys>
+template <class Layout>
 class PagedKv {
-  static constexpr int kSubtileRows = kKeys / kSubtileKeys;
+  static constexpr int kSubtileRows = LoadShare<Layout>::kKeys / kSubtileKeys;
   static_assert(kSubtileRows <= 2, "`locate` broadcasts from two lanes of a quad");
 
  public:
-  static constexpr bool kPaged = true;
+  static constexpr bool kPaged = true, kLooksUp = true;
+  using Blocks = BlockRange<Layout::kBlockN>;
 
   struct Cursor {
+    DEVICE Cursor(const Params& params, const Tensor& tensor, const KvSequence& kv,
+                  const Blocks& blocks, int key)
+        : Cursor(params, tensor, kv, blocks.first_key(blocks.first) + key, blocks.end_key(kv)) {}
     DEVICE Cursor(const Params& params, const Tensor& tensor, const KvSequence& kv, int key,
                   int end)
         : sequence(params, tensor, kv, key < end ? end : 0),
@@ -123,7 +177,7 @@ class PagedKv {
     load16_to_lds(addresses_[subtile_row], byte, lds);
   }
 
-  DEVICE void advance(Cursor& cursor, u32 keys) const { cursor.key += keys; }
+  DEVICE void advance(Cursor& cursor) const { cursor.key += Layout::kBlockN; }
 
  private:
   PagePool pool_;

@@ -51,6 +51,25 @@ struct Layout32x32 {
 
   DEVICE static auto& of_row(auto& tiles, int /*row*/) { return tiles; }
 
+  using Lane = wavepair::Lane;
+  DEVICE static int query(const Lane& lane, int /*row*/) { return lane.row; }
+  DEVICE static int first_key(const Lane& lane) { return 4 * lane.half; }
+
+  // Bit n of `hidden` is for key 32 group + first_key + n.
+  DEVICE static void hide(Scores& s, int /*row*/, int group, u32 hidden) {
+    constexpr u32 kOwnKeys = 0x0f0f0f0f;
+    MmaTile& tile = s[group];
+    if (!any_lane(hidden & kOwnKeys)) return;
+    if (any_lane(~hidden & kOwnKeys)) {
+      UNROLL for (int r = 0; r < 16; ++r) tile[r] = hide_if_bit(tile[r], hidden, index_in_tile(r));
+    } else {  // with 64-bit moves, two registers at a time
+      u64 pair = bit_cast<u64>(u32x2(pin_sgpr(bit_cast<u32>(-kInfinity))));
+      pin_vgpr(pair);
+      tile = bit_cast<f32x16>(Vector<u64, 8>(pair));
+    }
+    pin_vgpr(tile);
+  }
+
   template <class Reduce>
   DEVICE static void reduce_rows(float (&values)[kRowsPerLane], Reduce reduce) {
     values[0] = reduce_row(values[0], reduce);

@@ -14,7 +14,6 @@
 #pragma once
 
 #include "common/config.h"
-#include "common/kv_blocks.h"
 #include "gfx950/epilogue.h"
 #include "gfx950/gemm.h"
 #include "gfx950/prefetch.h"
@@ -34,13 +33,10 @@ class Mainloop {
   using Job = InLanes<Plan>;
   using Outputs = typename Layout::Outputs;
 
-  static_assert(Rings<Config>::kBytes + JobQueue<Plan>::kBytes <= kLdsBytes,
-                "the rings and the job queue must fit in LDS");
-
  public:
   DEVICE Mainloop(const Params& params, u32 wave, Job& first)
       : trails_(wave >= kGroupWaves),
-        wants_lse_(params.lse),
+        needs_lse_(params.lse || params.sinks),
         qk_(params, Config::Loader::kPaged),
         prefetcher_(params, wave, first),
         matrix_(Lane()),
@@ -57,7 +53,7 @@ class Mainloop {
 
   DEVICE void run(Job& job, Job& next) {
     const Plan plan = *job;
-    Softmax softmax(softmax_setup_, plan.scales.scale_log2, plan.mask.keys());
+    Softmax softmax(softmax_setup_, plan.scales.scale_log2, plan.keys);
     prefetcher_.continue_with(next);
     queries_.locate((*next).q.buffer());
     const typename QK::Queries q = qk_.prepare(queries_.raw, softmax.query_gain(), plan, job);
@@ -65,8 +61,9 @@ class Mainloop {
     Layout::zero(o);
 
     if (trails_) unfenced_barrier();
-    attend(plan, q, softmax, o);
-    idle(plan.iterations - plan.own_blocks.size());
+    if (UNLIKELY(plan.idle_before)) idle(plan.idle_before);
+    attend(plan, job, q, softmax, o);
+    idle((*job).idle_after);
     qk_.prefetch(next);
     if (!trails_) unfenced_barrier();
     RowStats stats[1];
@@ -75,7 +72,7 @@ class Mainloop {
   }
 
  private:
-  DEVICE void attend(const Plan& plan, const typename QK::Queries& q, Softmax& softmax,
+  DEVICE void attend(const Plan& plan, Job& job, const typename QK::Queries& q, Softmax& softmax,
                      Outputs& o) {
     constexpr int kTiles = Layout::kKeyTiles;
     const auto& blocks = plan.own_blocks;
@@ -112,7 +109,10 @@ class Mainloop {
 
       run_tasks(Issue<Config>::kQk.after);
       typename PV::Probabilities p;
-      plan.mask.apply(block, s);
+      if (UNLIKELY(!plan.plain.contains(block))) {
+        const Plan fresh = *job;  // so that the mask holds no SGPR through the loop
+        fresh.mask.apply(fresh.own_blocks, block, s, softmax, o);
+      }
       softmax.update_row_max(s, o, QK::score_map(q, scales));
       softmax.template to_probabilities<0, kTiles / 2>(s, p);
       scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
@@ -130,7 +130,7 @@ class Mainloop {
     queries_.load_from(QLoader::kMostEarly);
   }
 
-  // Above the diagonal this wave has nothing to multiply, but the others still need its loads.
+  // Outside its own blocks a wave has nothing to multiply, but the others still need its loads.
   DEVICE void idle(int iterations) {
     for (; iterations > 0; --iterations) {
       matrix_.run(kNextReadStage);
@@ -147,16 +147,21 @@ class Mainloop {
     stats.row_max = (stats.row_max + mean_score) * plan.scales.score_descale;
     if (UNLIKELY(plan.partial))
       return Epilogue<Layout>::store_partial(plan.partial, o, descale, stats);
+    float normalizer = RowEnd(stats, 0).normalizer;
+    if (UNLIKELY(needs_lse_)) {
+      const Params& params = reload_kernarg<Params>();
+      const WaveTile rows = (*job).rows;
+      const RowEnd end(stats, params, rows.head);
+      const Lane lane;
+      if (params.lse && lane.half == 0) store_lse(params, rows, lane.row, end.lse);
+      normalizer = end.normalizer;
+    }
     Epilogue<Layout>::store_output(plan.out, QK::query_format(plan.format), o,
-                                   stats.normalizer() * descale);
-    if (!wants_lse_) return;
-    const Lane lane;
-    const WaveTile rows = (*job).rows;
-    if (lane.half == 0) store_lse(reload_kernarg<Params>(), rows, lane.row, stats);
+                                   normalizer * descale);
   }
 
   bool trails_;
-  bool wants_lse_;
+  bool needs_lse_;
   QK qk_;
   KvPrefetcher<Config> prefetcher_;
   MatrixPhase<Config> matrix_;

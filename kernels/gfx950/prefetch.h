@@ -30,17 +30,17 @@ class KvPrefetcher {
         loader_(params, share_.tensor(params), Lane()),
         now_(loads_of(first)),
         next_(now_) {
-    if (Loader::kPaged) settle_sgprs();
+    if (Loader::kLooksUp) settle_sgprs();
     run(kFindPages);
   }
 
   // Fills the pipeline, and waits for the first block.
   DEVICE void start() {
-    if (Loader::kPaged) wait_vmcnt<0>();
+    if (Loader::kLooksUp) wait_vmcnt<0>();
     loader_.receive_pages();
     UNROLL for (int i = 1; i <= kPrefetchBlocks; ++i) {
       load_block();
-      if (Loader::kPaged || i == kPrefetchBlocks) wait();
+      if (Loader::kLooksUp || i == kPrefetchBlocks) wait();
     }
   }
 
@@ -50,7 +50,7 @@ class KvPrefetcher {
   DEVICE void run(u32 tasks) {
     if (tasks & kLocateKv) loader_.locate(now_.cursor);
     if (tasks & kAdvanceKv) {
-      loader_.advance(now_.cursor, Config::Layout::kBlockN);
+      loader_.advance(now_.cursor);
       if (UNLIKELY(--now_.blocks_left == 0)) now_ = next_;
     }
     if (tasks & kFindEntries) loader_.find_entries(now_.cursor);
@@ -81,8 +81,8 @@ class KvPrefetcher {
   // `follows_queries` says that kQueryLoads loads of queries came just before that block's.
   template <int kQueryLoads = 0>
   DEVICE void wait(bool follows_queries = false) {
-    if (kQueryLoads && !Loader::kPaged) wait_vmcnt<kLoads + kQueryLoads>();
-    if (LIKELY(!follows_queries || Loader::kPaged)) wait_vmcnt<kLoads>();
+    if (kQueryLoads && !Loader::kLooksUp) wait_vmcnt<kLoads + kQueryLoads>();
+    if (LIKELY(!follows_queries || Loader::kLooksUp)) wait_vmcnt<kLoads>();
     loader_.receive_pages();
   }
 

@@ -33,7 +33,7 @@ class QuantizedQueries {
   // Only the quantizing pass rotates keys or subtracts their mean, and what it writes is not paged.
   DEVICE QuantizedQueries(const Params& params, bool paged)
       : rotates_(!paged && params.rotates),
-        needs_mean_(!paged && params.removes_mean && params.lse) {}
+        needs_mean_(!paged && params.removes_mean && (params.lse || params.sinks)) {}
 
   // Starts the load of a job's factors, a word to each lane. It must come before the stores of the
   // job before, or its use would wait for them.

@@ -37,6 +37,13 @@ DEVICE u32 sign_extend_bit(u32 word, int bit) {
   return all;
 }
 
+// -inf if the bit is set, else x. It takes two instructions, and a compare's wait states are
+// spared.
+DEVICE float hide_if_bit(float x, u32 word, int bit) {
+  const u32 all = sign_extend_bit(word, bit);
+  return bit_cast<float>((all & bit_cast<u32>(-kInfinity)) | (~all & bit_cast<u32>(x)));
+}
+
 // v_perm_b32: parts of two words, with `first`'s in the low half of the result.
 DEVICE u32 low_halves(u32 first, u32 second) {
   return __builtin_amdgcn_perm(second, first, 0x05040100);

@@ -41,6 +41,13 @@ class BufferResource {
     return word;
   }
 
+  // The same at offset 0, for every lane.
+  DEVICE u32 async_load_first4() const {
+    u32 word;
+    asm volatile("buffer_load_dword %0, off, %1, 0" : "=v"(word) : "s"(resource_) : "memory");
+    return word;
+  }
+
   // gfx950 only: `load16_to_lds` of isa/gfx950.h, with bounds checked.
   DEVICE void load16_to_lds(u32 offset, int immediate, u32 lds) const {
     asm volatile("s_nop 0\nbuffer_load_dwordx4 %0, %1, 0 offen offset:%2 lds" ::"v"(offset),

@@ -6,9 +6,13 @@
 
 namespace wavepair {
 
+// Whether the pass gives each sequence a room of its own. Otherwise its result lies as K and V do.
+DEVICE bool gathers(const Params& params) { return params.paging.table || params.seqused_k; }
+
 // A workgroup's block of one head, counted from its sequence's first key. It may lie past the end.
 struct KvBlock {
   KvSequence kv;
+  KvSequence converted;  // the same keys in the result
   u32 block;
 
   // Workgroups go head by head, then block by block, in the numbering of `params.scales`.
@@ -16,21 +20,22 @@ struct KvBlock {
   DEVICE static KvBlock of_workgroup(const Params& params) {
     const u32 number = params.kv_heads.divide(workgroup_id());
     u32 sequence = number / params.scales.rows, block = number % params.scales.rows;
-    if (params.cu_seqlens_k && !params.paging.table) {
+    if (params.cu_seqlens_k && !gathers(params)) {
       const auto cu_seqlens = (Constant<u32>*)params.cu_seqlens_k;
       const auto first_block = [&](u32 s) { return cu_seqlens[s] / kBlockN + s; };
       sequence = find_sequence(number, params.sequences, first_block);
       block = min(number - first_block(sequence), params.scales.rows);
     }
-    return {KvSequence::of(params, sequence, params.kv_heads.remainder(workgroup_id())), block};
+    auto kv = KvSequence::of(params, sequence, params.kv_heads.remainder(workgroup_id()));
+    kv.seqlen_k = min<u32>(kv.seqlen_k, params.k_converted.rows);
+    return {kv, {sequence, kv.kv_head, gathers(params) ? 0 : kv.first_row, kv.seqlen_k}, block};
   }
 };
 
 // A gathered sequence has room for the caller's max_seqlen_k keys. One with more must not pass for
 // a result, so its values become NaN.
 DEVICE bool is_cut_short(const Params& params, const KvSequence& kv) {
-  const auto cu_seqlens = (Constant<u32>*)params.cu_seqlens_k + kv.sequence;
-  return params.paging.table && cu_seqlens[1] - cu_seqlens[0] > u32(kv.seqlen_k);
+  return gathers(params) && given_keys(params, kv.sequence) > u32(kv.seqlen_k);
 }
 
 // Zeros past the end.

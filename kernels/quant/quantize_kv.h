@@ -24,7 +24,7 @@ class QuantizeKv {
       convert_info<Half, Config>(kBlockWaves * kLanes, /*element_bytes=*/1);
 
   DEVICE static void run(const Params& params) {
-    const auto [kv, block] = KvBlock::of_workgroup<kBlockN>(params);
+    const auto [kv, converted, block] = KvBlock::of_workgroup<kBlockN>(params);
     if (int(block * kBlockN) >= kv.seqlen_k) return;
 
     const Lane lane;
@@ -37,14 +37,14 @@ class QuantizeKv {
     WideRow<kHeadDim> wide_key;
     smooth(params, kv, /*exists=*/key < kv.seqlen_k, raw_key, wide_key);
     const float key_descale =
-        store_block<KeyFormat>(params.k_converted, kv, first_key, wide_key, amax[0]);
+        store_block<KeyFormat>(params.k_converted, converted, first_key, wide_key, amax[0]);
 
     WideRow<kHeadDimV> wide_value;
     widen<Half>(raw_value, wide_value);
     const float value_descale =
-        store_block<ValueFormat>(params.v_converted, kv, first_key, wide_value, amax[1]);
+        store_block<ValueFormat>(params.v_converted, converted, first_key, wide_value, amax[1]);
     if (thread_id() == 0) {
-      ((Global<u32>*)block_scales_address<kBlockN>(params, kv))[block] =
+      ((Global<u32>*)block_scales_address<kBlockN>(params, converted))[block] =
           BlockDescales{key_descale, is_cut_short(params, kv) ? kInfinity : value_descale}.word();
     }
   }

@@ -13,7 +13,7 @@ namespace wavepair {
 // The caller's descales for FP8 tensors, which are 1 for others.
 struct TensorScales {
   DEVICE TensorScales(const Params& params, const Tile& tile, const WaveTile& rows,
-                      int /*first_block*/) {
+                      const auto& /*own_blocks*/) {
     // Masks are -inf, so the factor of the scores must be positive. Q or K takes its sign.
     const KvSequence& kv = tile.kv;
     const float q = params.q_descale.of(kv.sequence, rows.head);
@@ -80,13 +80,20 @@ DEVICE u64 smoothing_address(const Params& params, const KvSequence& kv, Smoothi
 // The caller's descales, and the block scales of the quantizing pass if it has run.
 template <int kBlockN>
 struct BlockScales : TensorScales {
-  DEVICE BlockScales(const Params& params, const Tile& tile, const WaveTile& rows, int first_block)
-      : TensorScales(params, tile, rows, first_block) {
+  template <class Blocks>
+  DEVICE BlockScales(const Params& params, const Tile& tile, const WaveTile& rows,
+                     const Blocks& own_blocks)
+      : TensorScales(params, tile, rows, own_blocks) {
     const KvSequence& kv = tile.kv;
-    const bool from_pass = params.scales.base && kv.seqlen_k > 0;
-    blocks = from_pass ? block_scales_address<kBlockN>(params, kv) : u64(&kUnitScales);
-    last_block = from_pass ? u32(kv.seqlen_k - 1) / kBlockN : 0;
-    first_word = word_at(offset_of(first_block));
+    if constexpr (Blocks::kListed) {
+      blocks = own_blocks.size() ? own_blocks.scales : u64(&kUnitScales);
+      last_block = max(own_blocks.size() - 1, 0);
+    } else {
+      const bool from_pass = params.scales.base && kv.seqlen_k > 0;
+      blocks = from_pass ? block_scales_address<kBlockN>(params, kv) : u64(&kUnitScales);
+      last_block = from_pass ? u32(kv.seqlen_k - 1) / kBlockN : 0;
+    }
+    first_word = word_at(offset_of(own_blocks.first));
     smoothing = smoothing_address(params, kv, kMeanKey);
   }
 

@@ -17,7 +17,7 @@ class WidenKv {
       convert_info<Half, Config>(kBlockN / kMmaSize * kLanes, sizeof(Half));
 
   DEVICE static void run(const Params& params) {
-    const auto [kv, block] = KvBlock::of_workgroup<kBlockN>(params);
+    const auto [kv, converted, block] = KvBlock::of_workgroup<kBlockN>(params);
     const int first_key = block * kBlockN + wave_id() * kMmaSize;
     if (first_key >= kv.seqlen_k) return;
 
@@ -28,8 +28,8 @@ class WidenKv {
     const float value_sign = is_cut_short(params, kv) ? __builtin_nanf("") : 1;
     load_fp8_row<Half>(lane, row_address(params, params.k, kv, key), key_sign(params, kv), k);
     load_fp8_row<Half>(lane, row_address(params, params.v, kv, key), value_sign, v);
-    store(params.k_converted, kv, first_key, k);
-    store(params.v_converted, kv, first_key, v);
+    store(params.k_converted, converted, first_key, k);
+    store(params.v_converted, converted, first_key, v);
   }
 
  private:

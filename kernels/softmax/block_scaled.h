@@ -58,6 +58,11 @@ class BlockScaledSoftmax {
     });
   }
 
+  DEVICE void weigh_so_far(float factor, Outputs& o) {
+    UNROLL for (f32x16& tile : o) pin_vgpr(tile *= factor);
+    update_sums([&](float sum) { return sum * factor; });
+  }
+
   DEVICE void row_stats(RowStats (&stats)[1]) const {
     constexpr float kRowMaxWeight = kAnchor.value / (1 << (kUnitScale - u32(kRowMaxLevel)));
     float codes[1];

@@ -77,13 +77,17 @@ class LazySoftmax {
     UNROLL for (int tile = kFirst; tile < kEnd; ++tile) PV::pack(s, tile, p, row_sums);
   }
 
+  DEVICE void weigh_so_far(float factor, Outputs& o) {
+    UNROLL for (int row = 0; row < kRows; ++row) scale_row(row, factor, o);
+  }
+
   // Each lane has summed only its own keys; this adds up the lanes of each row.
   DEVICE void row_stats(RowStats (&stats)[kRows]) {
     float sums[kRows];
     PV::total(row_sums, sums);
     Layout::reduce_rows(exact_sum_, add);
     UNROLL for (int row = 0; row < kRows; ++row) {
-      stats[row] = {row_max_[row], sums[row], exact_sum_[row]};
+      stats[row] = {row_max_[row], sums[row], wants_lse_ ? exact_sum_[row] : sums[row]};
     }
   }
 
@@ -120,10 +124,14 @@ class LazySoftmax {
       if (kKeepsPFinite) new_max[row] = inf_to_nan(new_max[row]);
       const float acc_scale = exp2((row_max_[row] - new_max[row]) * scale_);
       row_max_[row] = new_max[row];
-      row_sums[row] *= acc_scale;
-      exact_sum_[row] *= acc_scale;
-      UNROLL for (auto& tile : Layout::of_row(o, row)) tile *= acc_scale;
+      scale_row(row, acc_scale, o);
     }
+  }
+
+  DEVICE void scale_row(int row, float factor, Outputs& o) {
+    row_sums[row] *= factor;
+    exact_sum_[row] *= factor;
+    UNROLL for (auto& tile : Layout::of_row(o, row)) tile *= factor;
   }
 
   // Sets the bias for the new row_max. A huge one is instead subtracted from the scores, exactly.

@@ -87,6 +87,10 @@ class SlidingSoftmax {
     }
   }
 
+  DEVICE void weigh_so_far(float factor, Outputs& o) {
+    UNROLL for (int row = 0; row < kRows; ++row) scale_row(row, factor, o);
+  }
+
   DEVICE void row_stats(RowStats (&stats)[kRows]) const {
     UNROLL for (int row = 0; row < kRows; ++row) {
       const float sum = row_sums[row][0];
@@ -146,6 +150,11 @@ class SlidingSoftmax {
     }
   }
 
+  DEVICE void scale_row(int row, float factor, Outputs& o) {
+    row_sums[row][0] *= factor;
+    UNROLL for (auto& tile : o[row]) pin_vgpr(tile *= factor);
+  }
+
   // For one tile of rows. A NaN or an infinite score makes the whole row NaN.
   DEVICE void move_reference(int row, float lane_max, auto& map, Scores& s, Outputs& o) {
     Row& state = rows_[row];
@@ -158,8 +167,7 @@ class SlidingSoftmax {
     const float acc_scale = exp2((state.reference - reference) * scale_);
     state.reference = reference;
     state.lowest = reference > deepest ? anchor_ - kMostFall * Codes::kGain : -kInfinity;
-    row_sums[row][0] *= acc_scale;
-    UNROLL for (auto& tile : o[row]) pin_vgpr(tile *= acc_scale);
+    scale_row(row, acc_scale, o);
 
     // The rounding of a bias scales every weight of the row, and must stay far below half a code.
     // So a huge reference is subtracted from the scores exactly, in every block that has one.

@@ -22,8 +22,8 @@ GUARDED = "corrupt lengths cause no access outside the tensors"
 # Follow from a row's path and formats.
 KV_SPLITS, EIGHT_BIT, QUANTIZES, FP8_Q, FP8_KV = "splits", "8-bit", "quantizes", "FP8 Q", "FP8 KV"
 
-HIP = {PAGED, LSE, EMPTY_ROWS, GUARDED}
-TRITON = HIP | {WINDOW, SOFTCAP, SINKS, KEY_MASK, SEQUSED_K}
+HIP_8BIT = {PAGED, LSE, EMPTY_ROWS, GUARDED, WINDOW, SINKS, KEY_MASK, SEQUSED_K}
+HIP = TRITON = HIP_8BIT | {SOFTCAP}
 UNPAGED = TRITON - {PAGED, SEQUSED_K}
 TORCH = TRITON | {ALIBI, ANY_SCALE}
 AITER = {PAGED, LSE, WINDOW, SOFTCAP, ALIBI, SINKS}
@@ -69,23 +69,23 @@ EXACT_P, MEAN_KEY = {"FP8_P": "exact"}, {"FP8_MEAN_KEY": "remove"}
 
 VARIANTS = [
     Variant("hip", ("gfx942",), HIP, BF16),
-    Variant("hip", ("gfx942",), HIP, BF16, precision="int8"),
-    Variant("hip", ("gfx942",), HIP, FP8),
-    Variant("hip", ("gfx942",), HIP, FP16, precision="fp8", brief=True),
-    Variant("hip", ("gfx942",), HIP, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
+    Variant("hip", ("gfx942",), HIP_8BIT, BF16, precision="int8"),
+    Variant("hip", ("gfx942",), HIP_8BIT, FP8),
+    Variant("hip", ("gfx942",), HIP_8BIT, FP16, precision="fp8", brief=True),
+    Variant("hip", ("gfx942",), HIP_8BIT, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
     Variant("hip", ("gfx950",), HIP, BF16),
     Variant("hip", ("gfx950",), HIP, FP16, brief=True),
-    Variant("hip", ("gfx950",), HIP, BF16, precision="fp8"),
-    Variant("hip", ("gfx950",), HIP, BF16, precision="int8"),
-    Variant("hip", ("gfx950",), HIP, BF16, precision="mxfp6"),
-    Variant("hip", ("gfx950",), HIP, FP16, precision="mxfp4", brief=True),
-    Variant("hip", ("gfx950",), HIP, BF16, None, "mxfp4", settings=EXACT_P, brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, precision="fp8"),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, precision="int8"),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, precision="mxfp6"),
+    Variant("hip", ("gfx950",), HIP_8BIT, FP16, precision="mxfp4", brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, None, "mxfp4", settings=EXACT_P, brief=True),
     Variant("hip", AMD, HIP, BF16, FP8, brief=True),
-    Variant("hip", AMD, HIP, FP16, FP8, "int8", brief=True),
-    Variant("hip", ("gfx950",), HIP, FP8),
-    Variant("hip", ("gfx950",), HIP, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
-    Variant("hip", ("gfx950",), HIP, FP16, None, "fp8", (192, 128), MEAN_KEY, brief=True),
-    Variant("hip", ("gfx950",), HIP, FP8, head_dims=(192, 128), settings=EXACT_P, brief=True),
+    Variant("hip", AMD, HIP_8BIT, FP16, FP8, "int8", brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, FP8),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, FP16, None, "fp8", (192, 128), MEAN_KEY, brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, FP8, head_dims=(192, 128), settings=EXACT_P, brief=True),
     Variant("aiter", AMD, AITER, BF16),
     Variant("aiter", AMD, AITER, FP16, head_dims=(64, 64), brief=True),
     Variant("triton", ANY, TRITON, BF16),

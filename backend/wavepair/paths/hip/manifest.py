@@ -54,6 +54,7 @@ class Kernels(NamedTuple):
     combine: Kernel
     quantize: Kernel | None = None
     smooth: Kernel | None = None
+    key_mask: Kernel | None = None
 
 
 @cache
@@ -103,7 +104,8 @@ def select(call: Call) -> Kernels | Refusal:
     quantizes = formats != (kv, kv)
     if kv is None:
         return f"no {arch} kernel for {dtype_name(call.kv_dtype)}"
-    paged = call.page_size > 0 and not quantizes  # the pass gathers the pages
+    masks_keys = Feature.KEY_MASK in asked  # its pass makes pages of the keys that are seen
+    paged = (call.page_size > 0 or masks_keys) and not quantizes  # that pass gathers the pages
     dims = call.head_dim, call.head_dim_v
     needs: dict[str, Callable[[Kernel], bool]] = {
         f"{dtype_name(call.dtype)} with precision={precision.name!r}": lambda each: (
@@ -111,7 +113,10 @@ def select(call: Call) -> Kernels | Refusal:
         ),
         "head dims {}/{}".format(*dims): lambda each: (each.head_dim, each.head_dim_v) == dims,
         "a block_table" if paged else "contiguous keys": lambda each: each.paged == paged,
-        "these features together": lambda each: asked <= features(each),
+        "softcap in 8 bits": lambda each: not call.softcap or Feature.SOFTCAP in features(each),
+        "these features together": lambda each: (
+            asked <= features(each) and call.sparse == (Feature.SPARSE in features(each))
+        ),
     }
     fitting = kernels(arch, "attention")
     for need, is_met in needs.items():
@@ -120,9 +125,12 @@ def select(call: Call) -> Kernels | Refusal:
 
     # A chip need not have every rounding or form of P. The most accurate then stands in.
     fitting = _prefer(fitting, "rounding", ROUNDINGS[call.rounding], "nearest_even")
-    attention, *_ = _prefer(fitting, "p_form", "lean" if precision.lean_p else "exact", "exact")
+    fitting = _prefer(fitting, "p_form", "lean" if precision.lean_p else "exact", "exact")
+    if not fitting:
+        return f"no {arch} kernel for exact probabilities with these features"
     smooths = precision.rotate or precision.removes_mean_key
-    return _with_passes(attention, call.dtype, quantizes, smooths)
+    chosen = _with_passes(fitting[0], call.dtype, quantizes, smooths)
+    return chosen._replace(key_mask=kernels(arch, "key_mask")[0]) if masks_keys else chosen
 
 
 def _prefer(among: list[Kernel], field: str, *values: str) -> list[Kernel]:

@@ -58,7 +58,7 @@ def fast_divmod(value: int) -> Fields:
     return {"value": value, "multiplier": -(-(1 << 31 + shift) // value), "shift": shift}
 
 
-def tensor(base: Address, strides: Sequence[int], rows: int) -> Fields:
+def tensor(base: Address, strides: Sequence[int], rows: int, row_bytes: int) -> Fields:
     """`strides` are as `byte_strides` gives them."""
     batch, row, head = strides
     return {
@@ -67,6 +67,7 @@ def tensor(base: Address, strides: Sequence[int], rows: int) -> Fields:
         "head_stride": head,
         "row_stride": row,
         "rows": rows,
+        "row_bytes": row_bytes,
     }
 
 

@@ -24,6 +24,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 def check(kernels: Kernels, call: Call) -> Refusal | None:
     """Why these kernels cannot serve the call after all, if they cannot."""
     kernel = kernels.attention
+    if call.sparse:
+        return "no support for density"
     for each in {each.code_object for each in kernels if each}:
         if not each.exists:
             return f"{each.path.name} is missing; reinstall wavepair to build it"
@@ -36,6 +38,8 @@ def check(kernels: Kernels, call: Call) -> Refusal | None:
         return "a page must hold under 2^24 tokens and 4 GiB"
     if not _FLOAT32.tiny <= call.scale <= _FLOAT32.max / 2:
         return "softmax_scale is outside the range of fp32"
+    if call.softcap and not 2**-40 <= call.softcap / call.scale <= 2**60:
+        return "softcap is too far from softmax_scale for fp32"
     has_descales = kernel.pv == "fp8" or call.kv_dtype in FP8_DTYPES
     if has_descales and not 2**-40 <= call.scale <= 2**40:
         return "softmax_scale is too far from 1 for 8 bits"
@@ -45,7 +49,7 @@ def check(kernels: Kernels, call: Call) -> Refusal | None:
 def _why_pass_is_too_slow(kernels: Kernels, call: Call) -> Refusal | None:
     if _gathers(kernels, call) > _MAX_GATHERS:
         return (
-            "converting this paged cache would take many launches, since each sequence is given "
+            "converting this cache would take many launches, since each sequence is given "
             "room for max_seqlen_k keys"
         )
     # A reduced precision is weighed against 16 bits, but a widened cache has no modelled rival.
@@ -66,7 +70,7 @@ class HipPlan:
 
     @property
     def cycles(self) -> float:
-        call, (attention, _, quantize, smooth) = self.call, self.kernels
+        call, (attention, _, quantize, smooth, key_mask) = self.call, self.kernels
         if self._is_empty():
             return 0
         cycles, units = self._grid_of(call).cycles, call.chip.compute_units
@@ -77,6 +81,8 @@ class HipPlan:
             cycles += (_gathers(self.kernels, call) - 1) * launches
         if smooth:
             cycles += cost.of_pass(smooth).total(call.batch * call.kv_heads, units)
+        if key_mask:
+            cycles += cost.of_pass(key_mask).launch
         return cycles
 
     @property
@@ -86,13 +92,16 @@ class HipPlan:
         if self._is_empty():
             return 0
         rows, partials = call.batch * call.seqlen_k, self._grid_of(call).split.partials
-        if self.kernels.quantize and call.page_size:  # the block table's width shapes the gathers
+        if self.kernels.quantize and program.gathers(
+            self.kernels, call
+        ):  # the block table's width shapes the gathers
             rows = min(
                 rows, max(call.seqlen_k, program.keys_per_gather(self.kernels.quantize, call))
             )
             partials = schedule.MAX_PARTIALS_PER_CU * call.chip.compute_units
         quantized = sum(program.quantized_bytes(self.kernels, call, rows).values())
-        return quantized + partials * kernel.tile_rows * kernel.partial_row_bytes
+        listed = sum(program.listed_bytes(self.kernels, call).values())
+        return quantized + listed + partials * kernel.tile_rows * kernel.partial_row_bytes
 
     def run(self, operands: Operands, /) -> Result:
         launches, result = self.launches(operands)
@@ -146,7 +155,7 @@ def _layout(tensors: list[Any], block_table: Tensor | None) -> Hashable:
 
 
 def _gathers(kernels: Kernels, call: Call) -> int:
-    if not (kernels.quantize and call.page_size):
+    if not (kernels.quantize and program.gathers(kernels, call)):
         return 1
     return tiles.ceil_div(call.batch, program.sequences_per_gather(kernels.quantize, call))
 

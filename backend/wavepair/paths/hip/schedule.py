@@ -57,7 +57,7 @@ def grid(kernels: Kernels, call: Call) -> Grid:
     """For a call that has queries."""
     kernel = kernels.attention
     heads, tiles_per_head = tiles.numbering(kernel, call)
-    equal, runs = not (call.causal or call.varlen), tiles.of_head(kernel, call)
+    equal, runs = tiles.are_alike(call) and not call.varlen, tiles.of_head(kernel, call)
     estimate = _Estimate(kernels, call)
     if equal:
         section, split = 1, _split_last_round(estimate, runs[0], heads * tiles_per_head)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from wavepair.core.call import Call
+from wavepair.core.call import TOKEN_LIMIT, Call
 from wavepair.paths.hip.manifest import Kernel
 
 _MAX_RUNS = 24
@@ -80,10 +80,26 @@ def of_head(kernel: Kernel, call: Call) -> list[Run]:
     return runs
 
 
+def reach(call: Call) -> tuple[int, int]:
+    """The keys that a query sees before and after its diagonal."""
+    left, right = (TOKEN_LIMIT if side < 0 else side for side in call.window)
+    return left, 0 if call.causal else right
+
+
+def are_alike(call: Call) -> bool:
+    """Whether most of a sequence's tiles see as many keys: all of them, or a narrow band."""
+    return not (call.causal or call.windowed) or 4 * sum(reach(call)) < call.seqlen_q
+
+
 def blocks_seen(kernel: Kernel, call: Call, keys: int, tile: int) -> int:
     """A sequence's tiles count back from its last query, so under a causal mask they shorten."""
-    hidden = tile * kernel.waves // call.group * kernel.wave_rows if call.causal else 0
-    return max(1, ceil_div(keys - hidden, kernel.block_keys))
+    left, right = reach(call)
+    latest, earliest = (
+        n // call.group for n in (tile * kernel.waves, (tile + 1) * kernel.waves - 1)
+    )
+    end = min(keys, keys - latest * kernel.wave_rows + right)
+    first = max(0, keys - (earliest + 1) * kernel.wave_rows - left)
+    return max(1, ceil_div(end, kernel.block_keys) - first // kernel.block_keys)
 
 
 def reached_units(kernel: Kernel, call: Call) -> int:
@@ -137,7 +153,7 @@ def _shares(repeats: int, most: int) -> list[int]:
 
 def _of_sequence(kernel: Kernel, call: Call, queries: int, keys: int, most: int) -> list[Run]:
     full, left = divmod(_wave_tiles(kernel, call, queries), kernel.waves)
-    levels = min(full, most if call.causal else 1)
+    levels = min(full, most if call.causal or call.windowed else 1)
     runs = []
     for first, end in pairwise(full * n // max(1, levels) for n in range(levels + 1)):
         blocks = blocks_seen(kernel, call, keys, first) + blocks_seen(kernel, call, keys, end - 1)
