@@ -42,7 +42,8 @@ def test_a_density_of_one_is_the_dense_call():
     assert torch.equal(wavepair.flash_attn_func(Q, K, V, density=1), dense)
 
 
-def test_a_sparse_call_is_never_served_dense(monkeypatch, served_by):
+def test_a_forced_sparse_call_is_never_served_dense(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
     path = paths.load("torch")
     monkeypatch.setattr(path, "features", path.features - {Feature.SPARSE})
     dispatcher.forget()

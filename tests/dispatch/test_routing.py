@@ -71,7 +71,8 @@ def test_the_shipped_rules_name_real_paths_and_conditions():
     call = Request(*normal_inputs(8, 8)).describe()._replace(chip=Chip("gfx942", 304))
     plan = paths.plan("hip", call._replace(chip=Chip("gfx942", 304, simulated=True)))
     for rule in routing.rules():
-        assert {rule.path, rule.to} <= {*routing.order(), routing.FRAMEWORK, routing.MORE_EXACT}
+        others = routing.FRAMEWORK, routing.MORE_EXACT, routing.DENSE
+        assert {rule.path, rule.to} <= {*routing.order(), *others}
         assert any(label in rule.reason for label in ("measured", "modelled", "quoted"))
         for name, wanted in rule.when.items():
             assert routing._meets(routing._fact(name, call, plan), wanted) in (True, False)

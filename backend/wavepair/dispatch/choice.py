@@ -1,4 +1,4 @@
-"""Decides which path, and which precision, serves a call. Launches and remembers nothing."""
+"""Decides which path, precision and density serve a call. Launches and remembers nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from wavepair.core import precision
 from wavepair.core.call import FP8_DTYPES, Call
 from wavepair.core.plan import Plan, Refusal
 from wavepair.dispatch import routing
-from wavepair.dispatch.routing import FRAMEWORK, MORE_EXACT
+from wavepair.dispatch.routing import DENSE, FRAMEWORK, MORE_EXACT
 
 Ask = Callable[[str, Call], Plan | Refusal]  # a path's name and a call, as `paths.plan` takes
 
@@ -24,11 +24,11 @@ class Baseline(NamedTuple):
 class Route:
     asked: Call
     baseline: Baseline | None  # None for a direct call, which has no framework to go back to
-    served: Call  # `asked`, in the precision that runs
+    served: Call  # `asked`, in the precision and density that run
     path: str | None = None  # FRAMEWORK for a call that is handed back; None if nothing serves it
     plan: Plan | None = None  # None in both of those cases
     declined: dict[str, str] = field(default_factory=dict)  # each better path, and its reason
-    notice: str | None = None  # why the precision is not the one asked for
+    notice: str | None = None  # why the precision or density is not the one asked for
     ready: bool = False  # its kernel is checked, and its reasons are logged
 
 
@@ -42,8 +42,32 @@ def choose(call: Call, baseline: Baseline | None, forced: str | None, ask: Ask) 
         if isinstance(plan, Refusal):
             return replace(route, declined={forced: plan})
         return replace(route, path=forced, plan=plan)
-    route = _best_precision(call, baseline, ask)
+    route = _best_density(call, baseline, ask)
     return _against_framework(route) if baseline else route
+
+
+def _best_density(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
+    """A sparse call runs as one only where that is faster than dense."""
+    if not call.sparse:
+        return _best_precision(call, baseline, ask)
+
+    def ask_if_worthwhile(name: str, sparse: Call) -> Plan | Refusal:
+        plan = ask(name, sparse)
+        if isinstance(plan, Refusal):
+            return plan
+        return routing.why_leave(name, DENSE, sparse, plan) or plan
+
+    route = _best_precision(call, baseline, ask_if_worthwhile)
+    dense = _best_precision(call._replace(density=1.0), baseline, ask)
+    if route.path is None:
+        reasons = "; ".join(f"{path}: {why}" for path, why in route.declined.items())
+        notice = f"no sparse kernel pays on {call.chip.arch} for this call ({reasons})"
+    elif dense.path and _is_modelled_no_faster(route, dense):
+        notice = f"sparse would be no faster on {call.chip.arch} for this call (modelled)"
+    else:
+        return route
+    notice = "; ".join(filter(None, [notice, "computing every score", dense.notice]))
+    return replace(dense, asked=call, notice=notice)
 
 
 def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
@@ -68,15 +92,19 @@ def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
 
 
 def _why_slower(reduced: Route, exact: Route) -> str | None:
-    assert reduced.path and reduced.plan and exact.path and exact.plan
+    assert reduced.path and reduced.plan
     if reduced.asked.dtype in FP8_DTYPES:  # they are multiplied in FP8 whatever the precision
         return None if reduced.path == exact.path else "its inputs have 8 bits already"
     if reason := routing.why_leave(reduced.path, MORE_EXACT, reduced.served, reduced.plan):
         return reason
-    ours = reduced.plan.cycles
+    return "modelled" if _is_modelled_no_faster(reduced, exact) else None
+
+
+def _is_modelled_no_faster(route: Route, exact: Route) -> bool:
+    assert route.plan and exact.path and exact.plan
     rival = _as_framework_would(exact.served, exact.baseline)
-    theirs = routing.cycles(exact.path, rival, exact.plan)
-    return "modelled" if ours and theirs and ours >= theirs else None
+    ours, theirs = route.plan.cycles, routing.cycles(exact.path, rival, exact.plan)
+    return bool(ours and theirs and ours >= theirs)
 
 
 def _best_path(call: Call, baseline: Baseline | None, ask: Ask) -> Route:

@@ -32,7 +32,8 @@ class Explanation:
     declined: dict[str, str]  # each better path, and its reason
     # Left out of comparisons, so that one built from the three above can still be equal.
     kernel: str | None = field(default=None, compare=False)  # the variant that would run
-    notice: str | None = field(default=None, compare=False)  # why the precision is another
+    notice: str | None = field(default=None, compare=False)  # why the precision or density differs
+    density: float = field(default=1.0, compare=False)  # what that path would compute
 
     def __str__(self) -> str:
         lines = [f"runs on {self.path}" if self.path else "no path can serve this call"]
@@ -53,8 +54,8 @@ def explain(call: Call, forced: str | None, baseline: Baseline | None = None) ->
 
 def explanation(route: Route) -> Explanation:
     kernel = route.plan.kernel if route.plan else None
-    precision = route.served.precision.name
-    return Explanation(route.path, precision, dict(route.declined), kernel, route.notice)
+    precision, density = route.served.precision.name, route.served.density
+    return Explanation(route.path, precision, dict(route.declined), kernel, route.notice, density)
 
 
 def refusal(route: Route) -> Refusal:

@@ -19,6 +19,7 @@ from wavepair.paths.torch import sdpa_serves
 # What a rule may yield to, beside a path.
 FRAMEWORK = "framework"
 MORE_EXACT = "more_exact"
+DENSE = "dense"
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "not": operator.ne}
 
@@ -59,7 +60,7 @@ def yields(path: str, call: Call, plan: Plan, rival: Call | None = None) -> Iter
 
 
 def why_leave(path: str, to: str, call: Call, plan: Plan) -> str | None:
-    """The reason of a rule that sends this call to `FRAMEWORK`, or to `MORE_EXACT`."""
+    """The reason of a rule that sends this call to `FRAMEWORK`, `MORE_EXACT` or `DENSE`."""
     if to == FRAMEWORK and tuning.order(call)[:1] == [path]:
         return None  # it was measured fastest on this GPU
     matching = (rule for rule in rules() if (rule.path, rule.to) == (path, to))
