@@ -22,6 +22,14 @@ class Batch(NamedTuple):
     def lengths(self):
         return [len(slots) for slots in self.slots]
 
+    def freed_before(self, left, page_size=1):
+        """With NaN in the pages that no query's window reaches."""
+        pool_k, pool_v = self.pool_k.clone(), self.pool_v.clone()
+        for slots, new in zip(self.slots, self.new, strict=True):
+            freed = slots[: max(0, len(slots) - new - left) // page_size * page_size]
+            pool_k[freed] = pool_v[freed] = math.nan
+        return self._replace(pool_k=pool_k, pool_v=pool_v)
+
     def exact(self, scale, **options):
         outputs = [
             reference.attention(

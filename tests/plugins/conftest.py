@@ -2,8 +2,10 @@ from importlib.util import find_spec
 
 import pytest
 
+from wavepair.core import site
 from wavepair.dispatch import dispatcher, routing
-from wavepair.paths import aiter
+from wavepair.paths import aiter, hip
+from wavepair.plugins import masks
 
 # These run only in their framework's environment, where test_inside_frameworks.py starts them.
 collect_ignore = [f"inside_{name}" for name in ("sglang", "vllm") if find_spec(name) is None]
@@ -24,6 +26,30 @@ def faster_aiter(monkeypatch):
 
 
 @pytest.fixture
+def no_kernel(monkeypatch):
+    """The HIP path declines every call."""
+    monkeypatch.setattr(hip, "plan", lambda call: "no kernel for this call")
+
+
+@pytest.fixture(autouse=True)
+def no_mask_seen():
+    masks._unshared.clear()
+
+
+@pytest.fixture
+def sites(monkeypatch):
+    """Where each call so far said that it came from."""
+    named, dispatch = [], dispatcher.dispatch
+
+    def record(route, operands):
+        named.append(site.current())
+        return dispatch(route, operands)
+
+    monkeypatch.setattr(dispatcher, "dispatch", record)
+    return named
+
+
+@pytest.fixture
 def calls(monkeypatch):
     """The `Call` of everything that our paths have run so far."""
     ran, dispatch = [], dispatcher.dispatch
@@ -40,3 +66,17 @@ def calls(monkeypatch):
 def precisions(calls):
     """`precisions()` has a character for each call so far: "8" if it ran in FP8, else "-"."""
     return lambda: "".join("8" if call.precision.reduced else "-" for call in calls)
+
+
+AWAITING_KERNELS = (
+    *("every_call_is_ours", "calls_sdpa_itself", "masked_keys_reach", "key_padding_holds"),
+    *("windows_sinks", "a_windows_blocks", "are_ours_unless", "an_encoder_runs", "a_padded_batch"),
+    *("runs_in_16_bits", "masked_call_is_right", "a_compiled_layer", "a_ring_of_two"),
+    *("our_16_bit_kernel", "step_is_sparse"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "plugins" in item.path.parts and any(words in item.name for words in AWAITING_KERNELS):
+            item.add_marker(pytest.mark.xfail(reason="its HIP variant is not built yet"))

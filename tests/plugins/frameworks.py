@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pytest
@@ -37,6 +39,17 @@ ON_THE_CPU = {
 }
 
 
+@cache
+def sglang_sources():
+    script = "import importlib.util as u; print(u.find_spec('sglang').origin)"
+    return Path(run("sglang", "python", "-c", script).log.strip()).parent
+
+
+def workers(ranks):
+    """Several ranks are spawned, as in production. One is forked, which saves it the imports."""
+    return {"FORK_WORKERS": "1"} if ranks == 1 else {}
+
+
 class Run(NamedTuple):
     log: str
     replies: list
@@ -64,13 +77,16 @@ def run(framework, program, *arguments, settings=(), aiter=False, release=None, 
     inherited = {name: value for name, value in os.environ.items() if "WAVEPAIR" not in name}
     folders = [HERE / "cpu", ROOT, *layers, *([amd.STAND_INS] if aiter else [])]
     inherited["PYTHONPATH"] = os.pathsep.join(map(str, folders))
-    finished = subprocess.run(
-        [*ISOLATED, sys.executable, HERE / "session.py"],
-        input=json.dumps({"command": list(map(str, [executable, *arguments])), **conversation}),
-        env=inherited | QUIET_AND_LOCAL | ON_THE_CPU | dict(settings),
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
+    with TemporaryDirectory() as folder:
+        if "rounds" in conversation:
+            inherited["ROUND_SETTINGS"] = f"{folder}/settings.json"
+        finished = subprocess.run(
+            [*ISOLATED, sys.executable, HERE / "session.py"],
+            input=json.dumps({"command": list(map(str, [executable, *arguments])), **conversation}),
+            env=inherited | QUIET_AND_LOCAL | ON_THE_CPU | dict(settings),
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
     assert finished.returncode == 0, finished.stderr[-8000:]
     return Run(finished.stderr, json.loads(finished.stdout or "[]"))

@@ -30,6 +30,12 @@ class Served(NamedTuple):
     generated: list[list[tuple[int, dict[int, float]]]]
     accepted_drafts: int
 
+    def split(self, count):
+        """A launch that held the conversation `count` times, as so many launches."""
+        size = len(self.logprobs) // count
+        parts = [slice(first, first + size) for first in range(0, count * size, size)]
+        return [Served(self.run, *(x[part] for x in self[1:4]), 0) for part in parts]
+
 
 @cache
 def rounds(folder, speculate):
@@ -42,17 +48,31 @@ def rounds(folder, speculate):
     return [together] if speculate else [scored, together]
 
 
-def vllm(backend, ranks=1, aiter=False, speculate=False, cache="auto", **settings):
+def conversation(body, folder, speculate, repeats):
+    """Once under each of `repeats`, which are settings. No repeat finds another's prefixes."""
+    return [
+        (settings, [body(*prompt, f"repeat {index}") for prompt in prompts])
+        for index, settings in enumerate(repeats)
+        for prompts in rounds(folder, speculate)
+    ]
+
+
+def vllm(
+    backend, ranks=1, aiter=False, speculate=False, cache="auto", folder=None, repeats=({},),
+    **settings,
+):  # fmt: skip
     """Speculates by n-grams."""
-    folder = models.wide_smollm2(WHOLE_MODEL)
+    folder = folder or models.smollm2(WHOLE_MODEL, wide=True)
+    settings |= frameworks.workers(ranks)
     ngrams = {"method": "ngram", "num_speculative_tokens": DRAFT_TOKENS}
     ngrams |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
     drafting = ["--speculative-config", json.dumps(ngrams)]
 
-    def body(ids, scored):
+    def body(ids, scored, salt):
         options = {"max_tokens": NEW_TOKENS, "temperature": 0, "return_tokens_as_token_ids": True}
         return {
             "prompt": ids,
+            "cache_salt": salt,
             "logprobs": TOP,
             "prompt_logprobs": TOP if scored else None,
         } | options
@@ -69,7 +89,7 @@ def vllm(backend, ranks=1, aiter=False, speculate=False, cache="auto", **setting
         aiter=aiter,
         route="/v1/completions",
         report="/metrics",
-        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder, speculate)],
+        rounds=conversation(body, folder, speculate, repeats),
     )
 
     def number(token):
@@ -93,16 +113,20 @@ def vllm(backend, ranks=1, aiter=False, speculate=False, cache="auto", **setting
     return Served(run, logprobs, cached, generated, sum(map(int, accepted)))
 
 
-def sglang(backend, ranks=1, aiter=False, speculate=False, cache="auto", **settings):
+def sglang(
+    backend, ranks=1, aiter=False, speculate=False, cache="auto", folder=None, repeats=({},),
+    **settings,
+):  # fmt: skip
     """Speculates with the model as its own draft."""
-    folder = models.wide_smollm2(WHOLE_MODEL)
+    folder = folder or models.smollm2(WHOLE_MODEL, wide=True)
+    settings |= frameworks.workers(ranks) | {"SGLANG_DISABLED_MODEL_ARCHS": other_sglang_models()}
     drafting = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folder]
     drafting += ["--speculative-num-steps", DRAFT_TOKENS, "--speculative-eagle-topk", 1]
     drafting += ["--speculative-num-draft-tokens", DRAFT_TOKENS + 1]
 
-    def body(ids, scored):
+    def body(ids, scored, salt):
         options = {"sampling_params": {"max_new_tokens": NEW_TOKENS, "temperature": 0}}
-        options |= {"return_logprob": True, "top_logprobs_num": TOP}
+        options |= {"return_logprob": True, "top_logprobs_num": TOP, "extra_key": salt}
         return {"input_ids": ids, "logprob_start_len": 0 if scored else -1} | options
 
     run = frameworks.run(
@@ -114,7 +138,7 @@ def sglang(backend, ranks=1, aiter=False, speculate=False, cache="auto", **setti
         settings=settings | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(ranks)))},
         aiter=aiter,
         route="/generate",
-        rounds=[[body(*prompt) for prompt in prompts] for prompts in rounds(folder, speculate)],
+        rounds=conversation(body, folder, speculate, repeats),
     )
     logprobs, cached, generated, accepted = [], [], [], 0
     for reply in (reply["meta_info"] for replies in run.replies for reply in replies):
@@ -129,6 +153,14 @@ def sglang(backend, ranks=1, aiter=False, speculate=False, cache="auto", **setti
     return Served(run, logprobs, cached, generated, accepted)
 
 
+def other_sglang_models():
+    """SGLang would import all of its 300."""
+    files = frameworks.sglang_sources().glob("srt/models/*.py")
+    return ",".join(
+        {file.stem for file in files} - {"llama", "gpt_oss", "gemma3_causal", "deepseek_v2"}
+    )
+
+
 def divergences(stock, ours):
     """Each prompt's mean KL(stock || ours), in nats.
 
@@ -138,6 +170,12 @@ def divergences(stock, ours):
         sum(_divergence(*pair) for pair in zip(a, b, strict=True)) / len(a)
         for a, b in zip(stock.logprobs, ours.logprobs, strict=True)
     ]
+
+
+def divergence_from_the_next_position(served):
+    """As if a mask were off by one."""
+    [scored, *_] = served.logprobs
+    return divergences(*(served._replace(logprobs=[x]) for x in (scored[:-1], scored[1:])))[0]
 
 
 def divergences_while_agreed(stock, ours):

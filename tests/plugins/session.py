@@ -1,7 +1,8 @@
 """Runs one framework command inside a new network namespace, and talks to it if it is a server.
 
 Reads a JSON job from stdin and prints the replies. The command's own output goes to stderr, as
-does the page that the job names as its `report`.
+does the page that the job names as its `report`. Each of its `rounds` has the settings that the
+workers take on, and the bodies to send together.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 PORT = 8000
@@ -28,7 +30,7 @@ def main():
     try:
         if "rounds" in job:
             wait_until_healthy(process)
-            print(json.dumps([send_together(job["route"], bodies) for bodies in job["rounds"]]))
+            print(json.dumps([send_together(job["route"], *each) for each in job["rounds"]]))
             if "report" in job:
                 print(fetch(job["report"]).decode(), file=sys.stderr)
             process.terminate()
@@ -46,16 +48,17 @@ def raise_loopback():
 
 
 def wait_until_healthy(process):
-    for _ in range(PATIENCE_S):
+    for _ in range(4 * PATIENCE_S):
         if process.poll() is not None:
             break
         with contextlib.suppress(OSError):
             return fetch("/health")
-        time.sleep(1)
+        time.sleep(0.25)
     sys.exit("the server did not start")
 
 
-def send_together(route, bodies):
+def send_together(route, settings, bodies):
+    Path(os.environ["ROUND_SETTINGS"]).write_text(json.dumps(settings))
     with ThreadPoolExecutor(len(bodies)) as pool:
         return list(pool.map(lambda body: json.loads(fetch(route, body)), bodies))
 

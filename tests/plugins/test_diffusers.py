@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -21,12 +23,14 @@ from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_a
 import wavepair
 from examples import activations, small_wan
 from tests.plugins import ranks
+from tests.support import reference
 from tests.support.activations import real_activations
 from tests.support.reference import normal_inputs, relative_error
 from wavepair.plugins import integration
 from wavepair.plugins.diffusers import enable
 
 BF16_ROUNDING = 4e-3
+SPARSE_SHAPE = {"frames": 4, "size": 24, "text_tokens": 8}
 
 
 @pytest.fixture
@@ -125,7 +129,7 @@ def test_inputs_broadcast_as_in_sdpa(gfx942, served_by, shapes):
     assert ours.shape == exact.shape and relative_error(ours, exact) < BF16_ROUNDING
 
 
-@pytest.mark.parametrize(("path", "dim"), [("aiter", 128), ("", 64)], ids=["off", "not ours"])
+@pytest.mark.parametrize(("path", "dim"), [("aiter", 128), ("", 320)], ids=["off", "not ours"])
 @pytest.mark.parametrize("mask", [None, torch.arange(9)[None] < 7], ids=["plain", "masked"])
 def test_a_call_that_is_handed_back_is_the_stock_call(
     gfx942, monkeypatch, served_by, path, dim, mask
@@ -150,7 +154,9 @@ def test_dropout_and_the_lse_are_passed_on():
     [
         (lambda seen: seen, "hip"),
         (lambda seen: seen[:, None, None], "hip"),
-        (lambda seen: seen[:, None, None].bfloat16().log(), "framework"),
+        (lambda seen: seen[:, None, None].bfloat16().log(), "hip"),
+        (lambda seen: seen[:, None, None].repeat(1, 1, 3, 1), "hip"),
+        (lambda seen: seen[:, None, None].bfloat16().log() + 1, "framework"),
     ],
 )
 def test_masked_keys_reach_no_output(gfx942, served_by, mask_as, path):
@@ -166,7 +172,7 @@ def test_masked_keys_reach_no_output(gfx942, served_by, mask_as, path):
 def test_a_forced_path_is_never_left_to_the_framework(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_PATH", "torch")
     with pytest.raises(wavepair.UnsupportedCallError, match="attn_mask"):
-        both(*normal_inputs(4, 4), attn_mask=torch.zeros(4, 4))
+        both(*normal_inputs(4, 4), attn_mask=torch.eye(4))
 
 
 def test_autocast_casts_as_it_would_for_sdpa(gfx942, served_by):
@@ -188,7 +194,7 @@ def test_a_compiled_model_has_no_graph_break(gfx942, served_by):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "mask", "compiler"),
-    [(128, torch.zeros(5, 9).bfloat16(), "inductor"), (64, None, "aot_eager")],
+    [(128, torch.zeros(5, 9).bfloat16(), "inductor"), (320, None, "aot_eager")],
     ids=["a float mask", "another head dim"],
 )
 def test_a_compiled_call_that_is_handed_back_is_counted_and_refused_in_strict_mode(
@@ -212,6 +218,9 @@ def test_a_compiled_call_that_is_handed_back_is_counted_and_refused_in_strict_mo
 def test_bad_arguments_are_named(monkeypatch):
     with pytest.raises(ValueError, match="precision"):
         enable(small_wan.transformer(), "int4")
+    for density in (0, 1.5, "half"):
+        with pytest.raises(ValueError, match=r"density must be a number in \(0, 1\]"):
+            enable(small_wan.transformer(), density=density)
     with pytest.raises(ValueError, match="Linear has no attention layer"):
         enable(torch.nn.Linear(1, 1))
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "last_steps=1")
@@ -233,21 +242,75 @@ def test_chosen_calls_stay_in_16_bits(monkeypatch, caplog, setting, expected):
     asked = []
     monkeypatch.setattr(integration, "attend", lambda *call: asked.append(call[-1]["precision"]))
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", setting)
-    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
-    pipeline = WanPipeline(None, None, None, scheduler, small_wan.transformer())
-    enable(pipeline, "fp8")
+    enable(pipeline := wan_pipeline(), "fp8")
     for _ in range(2):  # the second video starts from step 0 again
-        pipeline(
-            prompt_embeds=small_wan.inputs()["encoder_hidden_states"],
-            height=32,
-            width=32,
-            num_frames=1,
-            output_type="latent",
-            num_inference_steps=3,
-            guidance_scale=1,
-        )
+        generate(pipeline)
     assert "".join("8" if x == "fp8" else "-" for x in asked) == expected.replace(" ", "") * 2
     assert "WAVEPAIR_KEEP_16BIT" not in caplog.text
+
+
+def wan_pipeline():
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    return WanPipeline(None, None, None, scheduler, small_wan.transformer())
+
+
+def generate(pipeline, steps=3):
+    pipeline(
+        prompt_embeds=small_wan.inputs()["encoder_hidden_states"],
+        height=32,
+        width=32,
+        num_frames=1,
+        output_type="latent",
+        num_inference_steps=steps,
+        guidance_scale=1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [  # "s" is sparse
+        ("", "---- ---- --s- --s- --s- --s-"),  # a fifth of six steps is rounded up
+        ("none", "ssss ssss ssss ssss ssss ssss"),
+        ("layer=1,last_steps=50%", "ss-- ss-- ss-- ---- ---- ----"),
+    ],
+)
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_chosen_calls_stay_dense(monkeypatch, caplog, setting, expected, by_variable):
+    asked = []
+    monkeypatch.setattr(integration, "attend", lambda *call: asked.append(call[-1]["density"]))
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", setting)
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25" if by_variable else "0.5")
+    enable(pipeline := wan_pipeline(), density=None if by_variable else 0.25)
+    generate(pipeline, 6)
+    assert "".join({0.25: "s", 1: "-"}[x] for x in asked) == expected.replace(" ", "")
+    assert "WAVEPAIR_KEEP_DENSE" not in caplog.text
+
+
+def test_a_model_alone_has_no_steps_to_keep_dense(monkeypatch, caplog, served_by):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    enable(model := small_wan.transformer(), density=0.5)
+    assert "even the first steps are sparse" in caplog.text
+    with served_by(torch=4, sparse=1):
+        step(model)
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "first_steps=1")
+    with pytest.raises(ValueError, match="WAVEPAIR_KEEP_DENSE names steps"):
+        enable(model, density=0.5)
+
+
+def test_a_call_too_short_to_gain_stays_dense(gfx942, served_by):
+    enable(model := small_wan.transformer().bfloat16(), density=0.25)
+    with served_by(hip=4):
+        step(model)
+
+
+def test_each_call_names_its_layer_and_step(monkeypatch, sites):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    enable(pipeline := wan_pipeline())
+    generate(pipeline)
+    assert sites == [
+        (f"transformer.blocks.{block}.attn{kind}", kind == 2, (number, 3))
+        for number, block, kind in product(range(3), range(2), (1, 2))
+    ]
 
 
 def flux(kind=FluxTransformer2DModel):
@@ -290,12 +353,43 @@ def test_a_pipelines_controlnet_is_enabled_and_what_is_left_is_named(caplog):
     assert "leaves the prior's FluxAttnProcessor layers" in caplog.text
 
 
+@pytest.fixture(scope="module")
+def two_ranks():
+    with mock.patch.dict(os.environ, WAVEPAIR_SIMULATE="gfx942", WAVEPAIR_SELF_CHECK="off"):
+        return ranks.run(2, context_parallel_steps)
+
+
 @pytest.mark.slow
-def test_two_processes_match_one_under_ring_and_ulysses(gfx942):
+@pytest.mark.xdist_group("diffusers_ranks")
+def test_key_padding_holds_under_ring_and_ulysses(two_ranks):
+    *tensors, seen = padded_inputs()
+    exact = reference.attention(*tensors, key_mask=seen)[0].chunk(2, 1)
+    for (_, (outputs, calls), _), own in zip(two_ranks, exact, strict=True):
+        assert calls == len(outputs) == 6
+        assert max(relative_error(out, own) for out in outputs) < BF16_ROUNDING
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("diffusers_ranks")
+def test_density_works_under_ulysses_and_is_refused_under_a_ring(monkeypatch, two_ranks):
+    """Each rank's heads have a budget of their own, so the result is near one rank's, not equal."""
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "cross")
+    dense = step(model := small_wan.transformer(layers=1).bfloat16(), **SPARSE_SHAPE)
+    enable(model, density=0.5)
+    alone = relative_error(step(model, **SPARSE_SHAPE), dense)
+    for *_, (refusal, (out, sparse_calls)) in two_ranks:
+        assert "does not work under ring attention" in refusal and sparse_calls == 1
+        assert 0.5 * alone < relative_error(out, dense) < 1.25 * alone
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("diffusers_ranks")
+def test_two_processes_match_one_under_ring_and_ulysses(gfx942, two_ranks):
     model = small_wan.transformer().bfloat16()
     enable(model)
     alone = step(model, text_tokens=64)
-    for results in ranks.run(2, context_parallel_steps):
+    for results, *_ in two_ranks:
         # A ring attends each rank's keys in turn; cross-attention is never split.
         assert [calls for _, calls in results] == [{"hip": 6}, {"hip": 10}]
         for out, _ in results:
@@ -310,7 +404,46 @@ def context_parallel_steps():
         enable(model)
         model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
         results.append((step(model, text_tokens=64), wavepair.stats()))
-    return results
+    return results, masked_shards(), sparse_shards()
+
+
+def padded_inputs():
+    seen = torch.ones(2, 48, dtype=torch.bool)
+    seen[0, 20:] = seen[1, [0, 4, 30]] = False  # in one sequence, all of the second rank's keys
+    return *normal_inputs(48, 48, batch=2, heads=2), seen
+
+
+def parallel_config(degree):
+    model = small_wan.transformer(layers=1)
+    enable(model)
+    model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
+    return model._parallel_config
+
+
+def masked_shards():
+    *tensors, seen = padded_inputs()
+    rank, before = torch.distributed.get_rank(), wavepair.stats()["hip"]
+    q, k, v, own = (x.chunk(2, 1)[rank] for x in (*tensors, seen))
+    outputs = [
+        dispatch_attention_fn(q, k, v, mask, backend="wavepair", parallel_config=config)
+        for config in map(parallel_config, ("ring_degree", "ulysses_degree"))
+        for mask in (own, seen[:, None, None], seen[:, None, None].bfloat16().log())
+    ]
+    return outputs, wavepair.stats()["hip"] - before
+
+
+def sparse_shards():
+    os.environ.update(WAVEPAIR_PATH="torch", WAVEPAIR_KEEP_DENSE="cross")
+    outcomes = []
+    for degree in ("ring_degree", "ulysses_degree"):
+        model = small_wan.transformer(layers=1).bfloat16()
+        enable(model, density=0.5)
+        model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
+        try:
+            outcomes.append((step(model, **SPARSE_SHAPE), wavepair.stats()["sparse"]))
+        except ValueError as error:
+            outcomes.append(str(error))
+    return outcomes
 
 
 @pytest.mark.slow

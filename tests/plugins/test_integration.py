@@ -103,3 +103,30 @@ def test_a_misspelt_variable_stops_the_launch(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_KEEP_16BITS", "cross")
     with pytest.raises(ValueError, match="WAVEPAIR_KEEP_16BITS"):
         integration.announce("sglang", "wavepair_fp8")
+
+
+@pytest.mark.parametrize("text", ["0", "1.5", "-0.25", "nan", "25%"])
+def test_a_bad_density_stops_the_launch(monkeypatch, text):
+    monkeypatch.setenv("WAVEPAIR_DENSITY", text)
+    with pytest.raises(ValueError, match=rf"WAVEPAIR_DENSITY='{text}' is not a number in \(0, 1\]"):
+        integration.announce("sglang", "wavepair")
+
+
+@pytest.mark.parametrize("item", ["first_steps=101%", "layer=5%", "none"])
+def test_a_misspelt_list_of_dense_calls_stops_the_launch(monkeypatch, item):
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", f"cross,{item}")
+    with pytest.raises(ValueError, match=f"WAVEPAIR_KEEP_DENSE has '{item}'"):
+        integration.announce("sglang", "wavepair")
+
+
+def test_by_default_a_fifth_of_the_steps_the_first_layer_and_cross_attention_are_dense():
+    keep = precision_policy.keep_dense()
+    assert [n for n in range(50) if keep.covers_step(precision_policy.Step(n, 50))] == [*range(10)]
+    assert [n for n in range(40) if keep.covers_layer(n)] == [0]
+    assert keep.covers_layer(7, cross=True)
+
+
+def test_an_llm_says_that_it_ignores_the_density(monkeypatch, caplog):
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    precision_policy.report_unmatched_in_llm("native", 40)
+    assert "an LLM's attention stays dense" in caplog.text

@@ -1,5 +1,6 @@
-"""`vllm serve` and `sglang serve`, from the official wheels, on a widened SmolLM2.
+"""`vllm serve` and `sglang serve`, from the official wheels, on SmolLM2 and others.
 
+SmolLM2 has its true head dim of 64 in 16 bits, and is widened to 128 elsewhere.
 WHOLE_MODEL=1 serves all 30 layers. With -s, the tests print their divergences.
 """
 
@@ -10,6 +11,7 @@ from statistics import mean
 import pytest
 
 from tests.plugins import llm
+from tests.support import models
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -25,7 +27,7 @@ def serve(request):
 
 @pytest.fixture(scope="module")
 def stock(serve):
-    return serve(STOCK[serve], WAVEPAIR_SIMULATE="gfx942")
+    return serve(STOCK[serve], folder=models.smollm2(llm.WHOLE_MODEL), WAVEPAIR_SIMULATE="gfx942")
 
 
 def check(stock, ours, ranks, limit):
@@ -47,17 +49,38 @@ def test_installing_changes_nothing(stock):
 
 
 def test_another_context_would_be_noticed(stock):
-    """Each position is compared with the next, as if a mask were off by one."""
-    [scored, *_] = stock.logprobs
-    before, after = (stock._replace(logprobs=[part]) for part in (scored[:-1], scored[1:]))
-    assert llm.divergences(before, after)[0] > 10 * FP8_NATS
+    assert llm.divergence_from_the_next_position(stock) > 10 * FP8_NATS
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend(serve, stock, arch):
-    ours = serve("wavepair", aiter=True, WAVEPAIR_SIMULATE=arch)
+    folder = models.smollm2(llm.WHOLE_MODEL)
+    ours = serve("wavepair", aiter=True, folder=folder, WAVEPAIR_SIMULATE=arch)
     assert re.search(f"rank 0 is wavepair .* {arch}, extending (aiter|ROCM_ATTN)", ours.run.log)
     check(stock, ours, 1, BF16_NATS)
+
+
+@pytest.mark.parametrize("model", models.SMALL_LLMS)
+def test_windows_sinks_and_latent_attention_run_on_both_chips(serve, model):
+    """One launch holds the conversation switched off, and then strictly on each chip."""
+    repeats = [{"WAVEPAIR_PATH": "aiter"}]
+    repeats += [
+        {"WAVEPAIR_PATH": "hip", "WAVEPAIR_SIMULATE": arch} for arch in ("gfx942", "gfx950")
+    ]
+    settings = {"WAVEPAIR_SIMULATE": "gfx942", "WAVEPAIR_SELF_CHECK": "off"}
+    if model == "Gemma 3":  # SGLang's default refuses to decode it
+        settings["SGLANG_USE_AITER_UNIFIED_ATTN"] = "1"
+    folder = models.small_llm(model)
+    served = serve("wavepair", aiter=True, folder=folder, repeats=repeats, **settings)
+    stock, *chips = served.split(len(repeats))
+    assert served.run.calls[0].keys() == {"hip", "framework"}
+    assert served.run.calls[0]["hip"] >= len(chips) * 4 * 2  # four chunks of two layers
+    assert llm.divergence_from_the_next_position(stock) > 10 * FP8_NATS
+    for ours in chips:
+        assert ours.cached_tokens[1] >= 288
+        divergences = llm.divergences(stock, ours)
+        print("KL from the stock kernels, by prompt:", *(f"{nats:.1e}" for nats in divergences))
+        assert max(divergences) < BF16_NATS
 
 
 def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve, stock):

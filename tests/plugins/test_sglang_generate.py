@@ -19,7 +19,7 @@ STEPS = 2
 CALLS = STEPS * 2 * 2 * 2
 # Rounding to 8-bit YUV alone puts nearly equal videos one grey level apart, which is 0.04.
 BF16_DISTANCE = 0.06
-INT8_DISTANCE = 0.12
+INT8_DISTANCE = SPARSE_DISTANCE = 0.12
 DECODE = "import imageio, numpy, sys; numpy.save(sys.argv[2], imageio.mimread(sys.argv[1]))"
 
 
@@ -43,7 +43,7 @@ def generate(tmp_path_factory):
             *["--attention-backend", backend, "--num-inference-steps", STEPS, *flags],
             *["--height", 160, "--width", 160, "--num-frames", 9, "--vae-decode-precision", "fp32"],
             *["--save-output", "--output-path", folder, "--output-compression", 100],
-            settings=settings,
+            settings=settings | frameworks.workers(2 if "--num-gpus" in flags else 1),
         )
         files = sorted(folder.glob("*.mp4"), key=os.path.getmtime)
         return [Video(pixels(file), finished) for file in files]
@@ -111,3 +111,14 @@ def test_the_int8_video_is_close_to_the_16_bit_one(generate, ours_on, arch):
     assert video.run.calls == {0: {"hip": CALLS}}  # forced, so in the precision asked for
     print(f"distance from the 16-bit video: {video.distance(ours):.4f}")
     assert video.distance(ours) < INT8_DISTANCE
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_the_second_step_is_sparse_in_the_second_layer(generate, ours_on, arch):
+    """Forced, since so short a video would otherwise stay dense."""
+    ours = ours_on(arch)
+    settings = {"WAVEPAIR_SIMULATE": arch, "WAVEPAIR_PATH": "hip", "WAVEPAIR_DENSITY": "0.5"}
+    [video] = generate("wavepair", **settings)
+    assert video.run.calls == {0: {"hip": CALLS, "sparse": 2}}  # with and without the prompt
+    print(f"distance from the dense video: {video.distance(ours):.4f}")
+    assert 0 < video.distance(ours) < SPARSE_DISTANCE

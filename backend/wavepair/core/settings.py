@@ -3,16 +3,19 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 
 from wavepair.core import config, spelling
 
 _NAMES = (
+    "WAVEPAIR_DENSITY",
     "WAVEPAIR_FP8_MEAN_KEY",
     "WAVEPAIR_FP8_ROTATE",
     "WAVEPAIR_FP8_P",
     "WAVEPAIR_GUARD",
-    "WAVEPAIR_KEEP_16BIT",  # read by the plugins
+    "WAVEPAIR_KEEP_16BIT",  # read by the plugins, as is the next
+    "WAVEPAIR_KEEP_DENSE",
     "WAVEPAIR_PATH",
     "WAVEPAIR_RECORD",
     "WAVEPAIR_SELF_CHECK",
@@ -32,8 +35,8 @@ def check() -> None:
         ours = name.upper().startswith("WAVEPAIR_") and not _SERVICE_LINK.search(name)
         if ours and name not in _NAMES:
             raise ValueError(f"{name} is not a setting; {spelling.hint(name.upper(), _NAMES)}")
-    fp8_settings = fp8_p, fp8_rotates, fp8_smooths_k
-    for read in (forced_path, simulated_arch, self_check_is_on, guard_is_on, *fp8_settings):
+    fp8 = fp8_p, fp8_rotates, fp8_smooths_k
+    for read in (density, forced_path, simulated_arch, self_check_is_on, guard_is_on, *fp8):
         read()
 
 
@@ -74,6 +77,15 @@ def tuning_file() -> str:
     """A path, "off", or "" for the default place."""
     text = os.environ.get("WAVEPAIR_TUNING", "").strip()
     return "off" if text.lower() == "off" else os.path.expanduser(text)
+
+
+def density() -> float:
+    """For the diffusion plugins. A direct call names its own."""
+    text = os.environ.get("WAVEPAIR_DENSITY", "")
+    with suppress(ValueError):
+        if 0 < (value := float(text.strip() or 1)) <= 1:
+            return value
+    raise ValueError(f"WAVEPAIR_DENSITY={text!r} is not a number in (0, 1]")
 
 
 def fp8_p() -> str | None:

@@ -2,16 +2,20 @@
 
 import inspect
 import re
+import threading
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import wavepair
-from wavepair.core import stats
-from wavepair.plugins import dense, integration, precision_policy, prefill
+from wavepair.api.options import KINDS
+from wavepair.core import settings, site, stats
+from wavepair.plugins import dense, integration, masks, precision_policy, sparsity
+from wavepair.plugins.precision_policy import LayerPolicy, Step
 
 with integration.version_guard("diffusers"):
     from diffusers.models import attention_dispatch
@@ -20,56 +24,79 @@ __all__ = ["enable"]
 
 # How models name cross-attention where the module does not say, as in LTX's `attn2`.
 _CROSS_ATTENTION = re.compile(r"attn2$|cross|_to_\w+_attn$")
+_LAYER_ARGUMENTS = "hidden_states", "encoder_hidden_states", "attention_mask"
 
 
-def enable(target: Any, precision: str = "native") -> None:
-    """Selects wavepair for a pipeline's transformers and ControlNets, or for one model.
+class _Mask(Enum):
+    SQUARED = auto()  # m[i] * m[j]
+    REPEATED_FOR_HEADS = auto()
 
-    `model.reset_attention_backend()` undoes it.
+
+# These blocks make their mask anew, so reading its values would take a sync in each of them.
+_MASKS = {
+    "ChromaSingleTransformerBlock": _Mask.SQUARED,
+    "ChromaTransformerBlock": _Mask.SQUARED,
+    "HunyuanVideo15TransformerBlock": _Mask.SQUARED,
+    "LTX2VideoTransformerBlock": _Mask.REPEATED_FOR_HEADS,
+    "LTXVideoTransformerBlock": _Mask.REPEATED_FOR_HEADS,
+}
+
+
+def enable(target: Any, precision: str = "native", density: float | None = None) -> None:
+    """Selects wavepair for a pipeline's transformers, UNets and ControlNets, or for one model.
+
+    `density` is WAVEPAIR_DENSITY unless given. `model.reset_attention_backend()` undoes it all.
     """
     if precision not in _BACKENDS:
         raise ValueError(f"precision must be one of {tuple(_BACKENDS)}, not {precision!r}")
-    keep = precision_policy.keep_16bit() if precision != "native" else precision_policy.Keep16Bit()
+    density = settings.density() if density is None else KINDS["density"].plain("density", density)
     pipeline = None if isinstance(target, nn.Module) else target
-    if keep.has_steps and pipeline is None:
-        raise ValueError(
-            f"{precision_policy.VARIABLE} names steps, so enable() needs the whole pipeline"
-        )
-    layers = _attention_layers(target)
-    for _, _, layer in layers:
-        layer.processor._attention_backend = _BACKENDS["native"]
-    for name, cross, layer in layers:
-        own = precision_policy.layer_precision(precision, precision_policy.layer_index(name), cross)
-        if own != "native":
-            layer.processor._attention_backend = _BACKENDS[own]
-        for hook in vars(layer).pop("_wavepair_hooks", ()):
-            hook.remove()
-        if keep != precision_policy.Keep16Bit():
-            keeper = _Keeper(precision, own == "native", keep, pipeline if keep.has_steps else None)
-            layer._wavepair_hooks = (
-                layer.register_forward_pre_hook(keeper.before),
-                layer.register_forward_hook(keeper.after, always_call=True),
-            )
-    if precision != "native":
-        precision_policy.report_unmatched([(name, cross) for name, cross, _ in layers])
+    kept_dense = precision_policy.keep_dense()
+    if pipeline is None and density < 1 and kept_dense.is_default:
+        kept_dense.say("enable() was given no pipeline, so even the first steps are sparse")
+        kept_dense = kept_dense.without_steps()
+    in_use = {precision_policy.keep_16bit(): precision != "native", kept_dense: density < 1}
+    for keep, applies in in_use.items():
+        if applies and keep.has_steps and pipeline is None:
+            raise ValueError(f"{keep.variable} names steps, so enable() needs the whole pipeline")
+
+    found = _attention_layers(target)
+    layers = [vars(each.module).get("_wavepair") or _Layer(each) for each in found]
+    # With no cross-attention, the prompt must be among the tokens that attend.
+    model = _Model(precision, pipeline, density < 1 and not any(each.cross for each in found))
+    for layer, each in zip(layers, found, strict=True):
+        layer.model = model
+        layer.policy = LayerPolicy(each.name, each.cross, precision, density, kept_dense)
+    # Layers may share a processor, which then gets the reduced precision if any of them does.
+    for layer in sorted(layers, key=lambda layer: layer.policy.precision != "native"):
+        layer.module.processor._attention_backend = _BACKENDS[layer.policy.precision]
+    precision_policy.report_unmatched([each[:2] for each in found], precision, density)
 
 
-def _attention_layers(target: Any) -> list[tuple[str, bool, Any]]:
-    """Each one's name, whether it is cross-attention, and the module."""
+class _Found(NamedTuple):
+    name: str
+    cross: bool
+    module: Any
+    block: str  # the class of the module that holds it
+
+
+def _attention_layers(target: Any) -> list[_Found]:
     is_model = isinstance(target, nn.Module)
     layers = []
     for role, model in ({"transformer": target} if is_model else target.components).items():
         if not isinstance(model, nn.Module):
             continue
-        denoises = "transformer" in role or "controlnet" in role
+        denoises = any(word in role for word in ("transformer", "controlnet", "unet"))
         # Several ControlNets come as `nets.0`, `nets.1`, whose numbers are not those of layers.
         for net in getattr(model, "nets", [model]):
-            for name, layer in net.named_modules(prefix="" if is_model else role):
+            for name, layer in net.named_modules():
                 if not hasattr(layer, "processor"):
                     continue
-                if denoises and hasattr(layer.processor, "_attention_backend"):
+                if denoises:
                     cross = getattr(layer, "is_cross_attention", _CROSS_ATTENTION.search(name))
-                    layers.append((name, bool(cross), layer))
+                    block = type(net.get_submodule(name.rpartition(".")[0])).__name__
+                    full_name = name if is_model else f"{role}.{name}"
+                    layers.append(_Found(full_name, bool(cross), layer, block))
                 elif role != "vae":
                     kind = type(layer.processor).__name__
                     stats.warn_once(f"enable() leaves the {role}'s {kind} layers as they are")
@@ -79,38 +106,97 @@ def _attention_layers(target: Any) -> list[tuple[str, bool, Any]]:
 
 
 @dataclass
-class _Keeper:
-    """Takes one layer to 16 bits for the length of a call, since layers may share a processor.
-
-    Between calls the processor has the backend that `enable` gave it. Any other is the user's.
-    """
+class _Model:
+    """What the layers of one `enable` share."""
 
     precision: str
-    always: bool
-    keep: precision_policy.Keep16Bit
     pipeline: Any
-    keeping: bool = False
+    spares_text: bool
+    text_tokens: int = sparsity.USUAL_TEXT_TOKENS  # as in the last layer that got them apart
 
-    def before(self, layer: Any, arguments: Any) -> None:
-        self.keeping = layer.processor._attention_backend == _BACKENDS[self.precision] and (
-            self.always
-            or (self.pipeline is not None and _step_is_kept(self.keep, self.pipeline.scheduler))
-        )
-        if self.keeping:
-            layer.processor._attention_backend = _BACKENDS["native"]
+    def step(self) -> Step | None:
+        scheduler: Any = getattr(self.pipeline, "scheduler", None)
+        if getattr(scheduler, "timesteps", None) is None:
+            return None
+        if hasattr(scheduler, "step_index"):  # it is None until the first step has ended
+            number = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
+            return Step(number, len(scheduler.timesteps))
+        # DDIM counts no steps, but its pipeline holds an element of the scheduler's timesteps.
+        now, timesteps = getattr(self.pipeline, "current_timestep", None), scheduler.timesteps
+        if isinstance(now, Tensor) and now.dim() == 0:
+            number = (now.data_ptr() - timesteps.data_ptr()) // timesteps.itemsize
+            return Step(number, len(timesteps)) if 0 <= number < len(timesteps) else None
+        return None
 
-    def after(self, layer: Any, arguments: Any, output: Any) -> None:
-        if self.keeping:
-            layer.processor._attention_backend = _BACKENDS[self.precision]
+
+class _Running(NamedTuple):
+    """What a backend must know of the layer that calls it."""
+
+    asked: str = ""  # the precision of `enable`. A backend of any other is the user's, and stands
+    precision: str = ""
+    density: float = 1.0
+    text_tokens: int = 0
+    mask_form: _Mask | None = None
+    given_mask: Tensor | None = None
 
 
-@torch.compiler.disable
-def _step_is_kept(keep: precision_policy.Keep16Bit, scheduler: Any) -> bool:
-    if not hasattr(scheduler, "step_index"):
-        return keep.covers_step(None)
-    # The index is None until the first step has ended.
-    number = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
-    return keep.covers_step(precision_policy.Step(number, len(scheduler.timesteps)))
+class _Thread(threading.local):
+    running = _Running()
+
+
+_thread = _Thread()
+
+
+class _Layer:
+    """Surrounds an attention module's `forward`, for as long as its processor has our backend."""
+
+    model: _Model
+    policy: LayerPolicy
+
+    def __init__(self, found: _Found) -> None:
+        self.module, self.mask_form = found.module, _MASKS.get(found.block)
+        self.stock = self.module.forward
+        self.module._wavepair, self.module.forward = self, self.forward
+
+    def forward(self, *rest: Any, **named: Any) -> Any:
+        processor = self.module.processor
+        backend = getattr(processor, "_attention_backend", None)
+        if backend not in _BACKENDS.values():
+            return self.stock(*rest, **named)
+        policy, model = self.policy, self.model
+        precision, density = self._now() if policy.varies else (policy.precision, policy.density)
+        given = dict(zip(_LAYER_ARGUMENTS, rest, strict=False)) | named
+        if model.spares_text and (text := given.get("encoder_hidden_states")) is not None:
+            model.text_tokens = text.shape[-2]
+        text_tokens = model.text_tokens if model.spares_text and density < 1 else 0
+        mask = self.mask_form, given.get("attention_mask")
+        _thread.running = _Running(model.precision, precision, density, text_tokens, *mask)
+        if not torch.compiler.is_compiling():
+            site.enter(policy.name, policy.cross, model.step())
+        try:
+            if hasattr(type(processor), "_attention_backend"):
+                return self.stock(*rest, **named)
+            with dense.intercept(partial(_sdpa, _PRECISIONS[backend])):
+                return self.stock(*rest, **named)
+        finally:
+            _thread.running = _Running()
+            site.leave()
+
+    @torch.compiler.disable
+    def _now(self) -> tuple[str, float]:
+        return self.policy.at(self.model.step())
+
+
+def _sdpa(precision: str, *arguments: Any) -> Tensor:
+    """For a processor that takes no backend, such as CogVideoX's. `arguments` are SDPA's."""
+    if any(x.dim() != 4 for x in arguments[:3]):
+        options = {"scale": arguments[6], "enable_gqa": arguments[7], "precision": precision}
+        return wavepair.scaled_dot_product_attention(*arguments[:6], **options)
+    q, k, v = (x.transpose(1, 2) for x in arguments[:3])
+    mask = arguments[3]
+    if mask is not None:  # diffusers would read one of [B, Sk], and SDPA one of [Sq, Sk]
+        mask = mask[(None,) * (4 - mask.dim())]
+    return _attention(precision, q, k, v, mask, *arguments[4:]).transpose(1, 2)
 
 
 def _register(name: str, precision: str) -> Any:
@@ -133,58 +219,119 @@ def _attention(
     _parallel_config: Any = None,
 ) -> Any:
     """diffusers silently drops any argument that is not named here. Its LSE is [B, S, H]."""
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse
-    plain = _parallel_config is None and not (is_causal or return_lse)
-    refusal = None
-    if attn_mask is not None and not (plain and _masks_only_keys(attn_mask, query, key)):
-        refusal = "no support for an attn_mask other than boolean key padding"
-    elif is_causal and query.shape[1] != key.shape[1]:
+    running, scalars = _thread.running, (dropout_p, is_causal, scale, enable_gqa, return_lse)
+    if precision == running.asked:
+        precision = running.precision
+    seen, refusal = None, None
+    if is_causal and query.shape[1] != key.shape[1]:
         refusal = "no support for a causal mask aligned top-left"
+    elif not torch.compiler.is_compiling() and integration.is_switched_off() and not return_lse:
+        is_ring = _parallel_config is not None and _ring_degree(_parallel_config) > 1
+        refusal = None if is_ring and attn_mask is None else "WAVEPAIR_PATH=aiter"
+    elif attn_mask is not None and not is_causal and _is_square_bias(attn_mask, running):
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        query, key = masks.with_square_bias(query, key, attn_mask, scale)
+        attn_mask, scalars = None, (dropout_p, is_causal, scale, enable_gqa, return_lse)
+    elif attn_mask is not None:
+        seen = None if is_causal else _padding(attn_mask, query, key, running)
+        refusal = None if seen else masks.REFUSAL
     if refusal:
         dense.leave_to_framework(refusal, query)
-        return _stock(*arguments, _parallel_config)
-    if _parallel_config is not None:
-        return _CONTEXT_PARALLEL(
-            *arguments,
-            forward_op=partial(_attend_shard, precision),
-            backward_op=_refuse_backward,
-            _parallel_config=_parallel_config,
-        )
-    q, k, v = _as_sdpa_would_broadcast(*_as_sdpa_would_cast(query, key, value))
-    if return_lse:  # as a ring needs, and diffusers' native backend cannot give
-        out, lse = wavepair.flash_attn_func(
-            q, k, v, dropout_p, scale, is_causal, return_lse=True, precision=precision
-        )
-        return out, lse.transpose(1, 2)
-    return dense.attend(
-        "diffusers", q, k, v, attn_mask, dropout_p, is_causal, scale, False, precision
-    )
+        return _stock(query, key, value, attn_mask, *scalars, _parallel_config)
+
+    key_mask = seen.keys if seen else None
+    if _parallel_config is None:
+        result = _attend(precision, 1, query, key, value, key_mask, *scalars)
+    else:
+        result = _across_ranks(precision, _parallel_config, query, key, value, key_mask, *scalars)
+    return seen.applied_to(result) if seen and not return_lse else result
 
 
-def _ours_or_stock(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+def _is_square_bias(mask: Tensor, running: _Running) -> bool:
+    """Chroma's pipeline gives its mask as floats, which SDPA adds to the scores."""
+    return running.mask_form is _Mask.SQUARED and mask.is_floating_point()
+
+
+def _padding(mask: Tensor, query: Tensor, key: Tensor, running: _Running) -> masks.Seen | None:
+    batch = max(query.shape[0], key.shape[0])
+    if running.mask_form is _Mask.SQUARED:
+        return masks.square(mask, batch)
+    given = running.given_mask
+    if running.mask_form is _Mask.REPEATED_FOR_HEADS and given is not None:
+        if given.shape == (mask.shape[0], *mask.shape[2:]):
+            mask = given[:, None]
+    elif mask.dim() == 2 and mask.shape[0] == query.shape[0]:  # as diffusers' own backend reads it
+        mask = mask[:, None, None] if mask.shape[1] == key.shape[1] else mask
+    return masks.padding(mask, batch)
+
+
+def _ring_degree(config: Any) -> int:
+    return config.context_parallel_config.ring_degree
+
+
+def _across_ranks(
+    precision: str, config: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scalars: Any
+) -> Any:
+    parallel = config.context_parallel_config
+    if parallel.ring_degree > 1 and _thread.running.density < 1:
+        raise ValueError(sparsity.RING_REFUSAL)
+    if parallel.ring_degree == 1 or mask is None:
+
+        def attend_shard(context: Any, *arguments: Any, **bookkeeping: Any) -> Any:
+            return _attend(precision, parallel.ulysses_degree, *arguments)
+
+        operations: dict[str, Any] = {"forward_op": attend_shard, "backward_op": _refuse_backward}
+        return _CONTEXT_PARALLEL(q, k, v, mask, *scalars, **operations, _parallel_config=config)
+    if getattr(parallel, "ring_anything", False):
+        raise wavepair.UnsupportedCallError("no support for an attn_mask under ring_anything")
+
+    # diffusers' ring gives every rank's keys the same mask. It gathers them all, and so do we.
+    def gathered(x: Tensor) -> Tensor:
+        parts = [x.new_empty(x.shape) for _ in range(parallel._flattened_mesh.size())]
+        torch.distributed.all_gather(parts, x.contiguous(), parallel._flattened_mesh.get_group())
+        return torch.cat(parts, 1)
+
+    mask = gathered(mask) if mask.shape[1] == k.shape[1] else mask
+    return _attend(precision, 1, q, gathered(k), gathered(v), mask, *scalars)
+
+
+def _attend(
+    precision: str,
+    shards: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     key_mask: Tensor | None,
     dropout_p: float,
     causal: bool,
     scale: float | None,
+    enable_gqa: bool,
     return_lse: bool,
-    precision: str,
-) -> Tensor:
-    options = {
-        "dropout_p": dropout_p,
-        "softmax_scale": scale,
-        "causal": causal,
-        "precision": precision,
-    }
-    if key_mask is None:
-        out = integration.attend(integration.OWN_KERNEL, q, k, v, options)
-    else:
-        out = _attend_unmasked_keys(q, k, v, key_mask, options)
-    if out is None:
-        return _stock(q, k, v, key_mask, dropout_p, causal, scale, q.shape[2] != k.shape[2])
-    return out
+) -> Any:
+    """`shards` is how many ranks' tokens Ulysses has put end to end."""
+    q, k, v = _as_sdpa_would_broadcast(*_as_sdpa_would_cast(query, key, value))
+    if key_mask is not None:
+        key_mask = key_mask.expand(k.shape[:2])
+    if return_lse:  # as a ring needs, and diffusers' native backend cannot give
+        options: dict[str, Any] = {"return_lse": True, "precision": precision, "key_mask": key_mask}
+        out, lse = wavepair.flash_attn_func(q, k, v, dropout_p, scale, causal, **options)
+        return out, lse.transpose(1, 2)
+    running = _thread.running
+    # Models differ in which end has the text, so both are spared.
+    density, ends = running.density, running.text_tokens
+    text = sparsity.Text(ends, ends, k.shape[1] // shards if shards > 1 and ends else 0)
+    if density < 1 and key_mask is not None:
+        density = sparsity.density_under(running.given_mask, k.shape[1], text, density)
+    scalars = dropout_p, causal, scale, False, precision, density
+    return dense.attend("diffusers", q, k, v, key_mask, *scalars, text)
+
+
+def _ours_or_stock(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], text: Any) -> Tensor:
+    if (out := dense.offer(integration.OWN_KERNEL, q, k, v, options, text)) is not None:
+        return out
+    mask = None if options["key_mask"] is None else options["key_mask"][:, None, None]
+    scalars = map(options.get, ("dropout_p", "causal", "softmax_scale"))
+    return _stock(q, k, v, mask, *scalars, q.shape[2] != k.shape[2])
 
 
 def _stock(*arguments: Any) -> Any:
@@ -215,46 +362,8 @@ def _as_sdpa_would_cast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.to(torch.get_autocast_dtype(device)) for x in tensors)
 
 
-def _attend_shard(precision: str, context: Any, *arguments: Any, **bookkeeping: Any) -> Any:
-    return _attention(precision, *arguments)
-
-
 def _refuse_backward(*arguments: Any, **options: Any) -> None:
     raise RuntimeError("wavepair has no backward pass; train with another backend")
-
-
-def _masks_only_keys(mask: Tensor, query: Tensor, key: Tensor) -> bool:
-    batch, keys = query.shape[0], key.shape[1]
-    shapes = (batch, keys), (batch, 1, 1, keys), (1, 1, 1, keys)
-    return mask.dtype == torch.bool and mask.shape in shapes
-
-
-def _attend_unmasked_keys(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]
-) -> Tensor | None:
-    """Lists each sequence's visible keys as pages of one token, which needs no host sync."""
-    batch, seqlen_q, seqlen_k = q.shape[0], q.shape[1], k.shape[1]
-    packed = q.flatten(0, 1), k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
-    index = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-    options = options | {
-        "max_seqlen_q": seqlen_q,
-        "max_seqlen_k": seqlen_k,
-        # Only the shapes of these matter to the question.
-        "cu_seqlens_q": index,
-        "cu_seqlens_k": index,
-        "block_table": index.new_empty(batch, seqlen_k),
-    }
-    if not integration.accepts(integration.OWN_KERNEL, *packed, options):
-        return None
-    mask = mask.reshape(-1, seqlen_k).expand(batch, -1)
-    visible_first = (~mask).byte().argsort(dim=1, stable=True).int()
-    options |= {
-        "cu_seqlens_q": index * seqlen_q,
-        "cu_seqlens_k": prefill.starts_of(mask.sum(1)),
-        "block_table": visible_first + index[:-1, None] * seqlen_k,
-    }
-    out = integration.attend(integration.OWN_KERNEL, *packed, options)
-    return None if out is None else out.unflatten(0, (batch, seqlen_q))
 
 
 dense.HANDLERS["diffusers"] = _ours_or_stock
@@ -269,3 +378,4 @@ with integration.version_guard("diffusers"):
         precision: _register(name, precision)
         for name, precision in integration.PRECISION_OF.items()
     }
+    _PRECISIONS = {backend: precision for precision, backend in _BACKENDS.items()}

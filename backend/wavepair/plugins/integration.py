@@ -101,6 +101,7 @@ def announce(framework: str, name: str, extends: str | None = None) -> None:
     """Called as a worker builds its backend, which is also when a misspelt setting should fail."""
     settings.check()
     precision_policy.keep_16bit()
+    precision_policy.keep_dense()
     chip = devices.chip_of(device())
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     facts = [

@@ -33,6 +33,33 @@ def starts_of(lengths: Tensor) -> Tensor:
     return pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
+def sinks_of(sinks: Tensor | None) -> Tensor | None:
+    """Models keep them in 16 bits. No copy is remembered, since weights may be reloaded."""
+    return None if sinks is None else sinks.detach().float()
+
+
+def within_window(options: Mapping[str, Any], left: int, page_size: int) -> dict[str, Any]:
+    """A paged call's lengths and table, without the pages before each sequence's window.
+
+    A hybrid cache has freed those, so they may hold anything, and would reach an 8-bit scale.
+    """
+    longest = most_in_window(options["max_seqlen_q"], left, page_size)
+    table, lengths = options["block_table"], options["cu_seqlens_k"].diff()
+    skipped = (lengths - options["cu_seqlens_q"].diff() - left).clamp_(min=0) // page_size
+    longest = min(longest, options["max_seqlen_k"])
+    pages = skipped[:, None] + torch.arange(-(-longest // page_size), device=table.device)
+    return {
+        "cu_seqlens_k": starts_of(lengths - skipped * page_size),
+        "max_seqlen_k": longest,
+        "block_table": table.gather(1, pages.clamp_(max=table.shape[1] - 1)),
+    }
+
+
+def most_in_window(queries: int, left: int, page_size: int) -> int:
+    """The keys that `within_window` may leave to so many queries."""
+    return queries + left + page_size - 1
+
+
 def why_not_gather(
     source: str, size: int, group: int, seqlens_q: Sequence[int], seqlens_k: Sequence[int]
 ) -> str | None:

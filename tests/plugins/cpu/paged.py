@@ -14,12 +14,13 @@ def fp8_dtype():
 
 
 def paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **options):
+    sinks = options.get("sinks")
     for request, rows in rows_of(range(len(seqused_k)), cu_seqlens_q):
         position = torch.arange(seqused_k[request])
         where = block_table[request, position // k.shape[1]], position % k.shape[1]
         tensors = q[None, rows], k[where][None], v[where][None]
-        mask = options["causal"], options["window_size"]
-        out[rows] = reference.attention(*tensors, softmax_scale, *mask)[0][0]
+        mask = options["causal"], options["window_size"], options.get("softcap") or 0.0
+        out[rows] = reference.attention(*tensors, softmax_scale, *mask, sinks=sinks)[0][0]
 
 
 def rows_of(requests, starts):

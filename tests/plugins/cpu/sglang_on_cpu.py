@@ -1,12 +1,26 @@
 """SGLang's default backend, and the kernels that its speculation needs for a chain of drafts."""
 
+import os
 from functools import wraps
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 from paged import fp8_dtype, paged_attention, rows_of
 
 from tests.support import reference
+
+
+def load_as_a_scheduler_would(plugins):
+    """A forked scheduler inherits the launcher's plugins, where a spawned one loads its own."""
+
+    @wraps(stock := plugins.load_plugins)
+    def load_plugins():
+        import_module("sglang.srt.managers.scheduler")
+        stock()
+
+    if "FORK_WORKERS" in os.environ and "ROUND_SETTINGS" in os.environ:
+        plugins.load_plugins = load_plugins
 
 
 def default_as_on_rocm(hooks):
@@ -24,10 +38,18 @@ def default_as_on_rocm(hooks):
 
 
 def patch_aiter_backend(backend):
-    def write(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+    def write(k, v, k_cache, v_cache, slots, window_slots=None, *, k_scale, v_scale):
+        slots = slots if window_slots is None else window_slots[slots]
         for cache, x, scale in ((k_cache, k, k_scale), (v_cache, v, v_scale)):
-            cache.flatten(0, 1)[slots] = (x / scale).to(cache.dtype)
+            cache.flatten(0, 1)[slots] = (x if scale is None else x / scale).to(cache.dtype)
 
+    def decode_latent(q, pool, out, kv_indptr, kv_indices, sm_scale, **rest):
+        for request, rows in rows_of(range(len(q)), kv_indptr):
+            k = pool[kv_indices[rows].long()].transpose(0, 1)
+            v = k[..., : out.shape[-1]]
+            out[request] = reference.attention(q[None, None, request], k, v, sm_scale)[0][0, 0]
+
+    backend.mla_decode_fwd = decode_latent
     backend.unified_attention = paged_attention
     backend.launch_reshape_and_cache_flash = write
     backend.scaled_fp8_quant = lambda x, scale: ((x / scale).to(backend.fp8_dtype), scale)

@@ -3,15 +3,21 @@
 Nothing here touches wavepair. Each framework's default backend becomes the one that it has on ROCm.
 """
 
+import atexit
+import gc
 import itertools
+import json
+import multiprocessing
 import os
 import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 # After the key is imported, the function is called with it.
 PATCHES = {
-    "torch": "sitecustomize:declare_torchvision_ops",
+    "torch": "sitecustomize:prepare_torch",
+    "sglang.srt.plugins": "sglang_on_cpu:load_as_a_scheduler_would",
     "sglang.multimodal_gen.runtime.layers.usp": "sitecustomize:pack_ulysses_heads_in_torch",
     "sglang.multimodal_gen.runtime.layers.attention.backends.sdpa": "sitecustomize:plant_fault",
     "sglang.srt.arg_groups.platform_hook": "sglang_on_cpu:default_as_on_rocm",
@@ -25,11 +31,36 @@ PATCHES = {
     "sglang.kernels.ops.speculative.eagle": "sglang_on_cpu:use_triton_bookkeeping",
     "sglang.kernels.ops.speculative.spec_tree": "sglang_on_cpu:use_triton_bookkeeping",
     "vllm._cpu_ops": "vllm_on_cpu.ops:patch_bookkeeping",
+    "vllm.model_executor.layers.activation": "vllm_on_cpu.ops:use_native_layers",
+    "vllm.model_executor.layers.rotary_embedding.base": "vllm_on_cpu.ops:use_native_layers",
+    "vllm.v1.attention.backends.mla.triton_mla": "vllm_on_cpu.ops:patch_mla_backend",
     "vllm.v1.attention.backends.triton_attn": "vllm_on_cpu.ops:patch_triton_backend",
     "vllm.v1.attention.backends.rocm_attn": "vllm_on_cpu.ops:patch_rocm_backend",
     "vllm.v1.attention.backends.rocm_aiter_unified_attn": "vllm_on_cpu.ops:patch_unified_backend",
     "vllm.v1.attention.backends.rocm_aiter_fa": "vllm_on_cpu.ops:patch_aiter_backend",
 }
+
+
+def prepare_torch(torch):
+    declare_torchvision_ops(torch)
+    if "ROUND_SETTINGS" in os.environ:
+        torch.nn.modules.module.register_module_forward_pre_hook(read_the_rounds_settings)
+
+
+def read_the_rounds_settings(module, arguments):
+    """Lets one launch serve on several chips, and switched off. `session.py` writes the file."""
+    if (file := Path(os.environ["ROUND_SETTINGS"])).exists():
+        os.environ.update(json.loads(file.read_text()))
+
+
+def start_quickly():
+    """Collecting garbage takes half of an import's time, and a spawned worker imports anew."""
+    gc.disable()
+    gc.collect = lambda generation=2: 0
+    atexit.register(gc.freeze)
+    if "FORK_WORKERS" in os.environ:
+        contexts = multiprocessing.context._concrete_contexts
+        contexts["spawn"] = contexts["fork"]
 
 
 def declare_torchvision_ops(torch):
@@ -78,3 +109,4 @@ class PatchAfterImport:
 
 
 sys.meta_path.insert(0, PatchAfterImport)
+start_quickly()

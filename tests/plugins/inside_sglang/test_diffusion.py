@@ -22,6 +22,7 @@ from tests.plugins.batches import starts
 from tests.support import reference
 from tests.support.reference import normal_inputs, relative_error
 from wavepair.plugins import integration, sglang_diffusion
+from wavepair.plugins.sglang_diffusion import backend
 
 BF16_ROUNDING = 4e-3
 SCALE = 0.11
@@ -30,6 +31,8 @@ SCALE = 0.11
 @pytest.fixture(autouse=True)
 def simulated(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    backend._built.clear()
+    backend._unreported_layers.clear()
 
 
 @pytest.fixture
@@ -92,7 +95,7 @@ def aiter_calls():
     ("path", "shape", "scale"),
     [
         pytest.param("aiter", (1, 40, 2, 128), SCALE, id="the off switch"),
-        pytest.param("", (1, 40, 2, 64), None, id="another head dim"),
+        pytest.param("", (1, 40, 2, 320), None, id="another head dim"),
         pytest.param("", (1, 130, 2, 128), None, id="AITER is faster"),
     ],
 )
@@ -153,7 +156,7 @@ def test_we_are_weighed_against_aiters_v4_where_sglang_runs_it(
     assert asked == speedups
 
 
-def test_the_fallback_keeps_a_scale_that_sglangs_own_call_drops(rocm, served_by):
+def test_the_fallback_keeps_a_scale_that_sglangs_own_call_drops(rocm, no_kernel, served_by):
     q, k, v = normal_inputs(9, 9, heads=2, dim=64)
     with set_forward_context(0, None), served_by(framework=1):
         out = layer(dim=64, scale=0.5)(q, k, v)
@@ -189,32 +192,64 @@ def test_the_scale_and_the_mask_are_passed_on(served_by, causal):
     assert torch.equal(into[:, :, 1:], out)
 
 
-@pytest.fixture(params=[LocalAttention, USPAttention])
-def masked_call(request, monkeypatch):
+@pytest.fixture
+def one_rank(monkeypatch):
     for degree in ("sequence_parallel", "ring_parallel", "ulysses_parallel"):
         monkeypatch.setattr(attention_layers, f"get_{degree}_world_size", lambda: 1)
     monkeypatch.setattr(attention_layers, "_resolve_sp_attention_mode", lambda **_: ("ulysses", 0))
     monkeypatch.setattr(attention_layers, "get_compute_dtype", lambda: torch.bfloat16)
+
+
+def ours(kind, **options):
     apply_plugin_hooks()
     with selector.global_force_attn_backend_context_manager(AttentionBackendEnum.WAVEPAIR):
-        attention = request.param(2, 128)
+        return kind(2, 128, **options)
+
+
+@pytest.fixture(params=[LocalAttention, USPAttention])
+def masked_call(request, one_rank):
+    attention = ours(request.param)
     q, k, _ = normal_inputs(16, 16, heads=2)
     seen = torch.arange(16)[None] < 13
     v = torch.where(seen, 1, 100)[..., None, None].expand_as(k).bfloat16()
     with set_forward_context(0, None):
-        yield lambda: attention(torch.zeros_like(q), k, v, attn_mask=seen)
+        yield lambda mask_as: attention(torch.zeros_like(q), k, v, attn_mask=mask_as(seen))
 
 
-def test_a_masked_call_is_right_and_counted(served_by, masked_call):
-    with served_by(framework=1):
-        out = masked_call()
+def biased(seen):
+    return seen.float().log() + 1
+
+
+@pytest.mark.parametrize(
+    ("mask_as", "setting", "path"),
+    [
+        (lambda seen: seen, "", "hip"),
+        (lambda seen: seen.long(), "", "hip"),
+        (lambda seen: seen.float().log(), "", "hip"),
+        (lambda seen: seen[:, None].repeat(1, 16, 1), "", "hip"),
+        (biased, "", "framework"),
+        (lambda seen: seen, "aiter", "framework"),
+    ],
+)
+def test_a_masked_call_is_right_and_counted(
+    monkeypatch, served_by, masked_call, mask_as, setting, path
+):
+    monkeypatch.setenv("WAVEPAIR_PATH", setting)
+    with served_by(**{path: 1}):
+        out = masked_call(mask_as)
     torch.testing.assert_close(out, torch.ones_like(out))
 
 
-def test_strict_mode_refuses_a_masked_call(monkeypatch, masked_call):
+def test_a_masked_call_that_is_handed_back_keeps_its_mask(no_kernel, served_by, masked_call):
+    with served_by(framework=1):
+        out = masked_call(lambda seen: seen)
+    torch.testing.assert_close(out, torch.ones_like(out))
+
+
+def test_strict_mode_refuses_a_mask_that_is_not_padding(monkeypatch, masked_call):
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
-    with pytest.raises(wavepair.UnsupportedCallError, match="masked call"):
-        masked_call()
+    with pytest.raises(wavepair.UnsupportedCallError, match="attn_mask"):
+        masked_call(biased)
 
 
 @pytest.mark.slow
@@ -225,7 +260,8 @@ def test_a_compiled_layer_still_chooses_and_counts(rocm, monkeypatch, served_by)
     for tokens, options, path in (
         (40, {}, "hip"),
         (130, {}, "framework"),
-        (40, masked, "framework"),
+        (40, masked, "hip"),
+        (40, {"attn_mask": torch.ones(1, 40)}, "framework"),
     ):
         q, k, v = normal_inputs(tokens, tokens, heads=2)
         with set_forward_context(0, None), served_by(**{path: 2}):
@@ -266,6 +302,62 @@ def test_chosen_calls_stay_in_16_bits(monkeypatch, setting, options, expected):
     assert "".join("8" if x == "fp8" else "-" for x in asked) == expected
 
 
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [  # at each of five steps, two blocks of self- then cross-attention. "s" is sparse
+        ("", "---- --s- --s- --s- --s-"),
+        ("last_steps=2,cross", "s-s- s-s- s-s- ---- ----"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["blocks.{}.attn1", ""], ids=["numbered", "as in FLUX"])
+def test_chosen_calls_stay_dense(monkeypatch, one_rank, calls, sites, setting, expected, prefix):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", setting)
+    kinds = [{"prefix": prefix.format(n)} for n in range(2)]
+    cross = {"is_cross_attention": True}
+    layers = [ours(USPAttention, **each) for kind in kinds for each in (kind, cross)]
+    for step in range(5):
+        with set_forward_context(step, None, SimpleNamespace(timesteps=torch.ones(5))):
+            for attention in layers:
+                attention(*normal_inputs(4, 4, heads=2))
+    assert "".join("s" if call.sparse else "-" for call in calls) == expected.replace(" ", "")
+    assert len({site.layer for site in sites}) == 4
+    assert sites[-2] == (prefix.format(1) or "attention_2x128.1", False, (4, 5))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "video"),
+    [
+        (40, {"num_replicated_prefix": 7}, 33),
+        (40, {"num_replicated_suffix": 9, "attn_mask": torch.arange(40)[None] < 35}, 31),
+        (1100, {}, 1100 - 2 * 512),
+    ],
+)
+def test_a_joint_model_attends_sparsely_only_from_video_to_video(
+    monkeypatch, one_rank, calls, tokens, options, video
+):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "none")
+    with set_forward_context(0, None):
+        ours(USPAttention)(*normal_inputs(tokens, tokens, heads=2), **options)
+    assert [(call.seqlen_q, call.seqlen_k, call.density) for call in calls] == [
+        (video, video, 0.25),
+        (video, tokens - video, 1),
+        (tokens - video, tokens, 1),
+    ]
+
+
+def test_a_ring_refuses_a_density_by_name(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    impl, tensors = layer(prefix="blocks.1").attn_impl, normal_inputs(4, 4, heads=2)
+    with pytest.raises(ValueError, match="ring attention"):
+        impl.forward(*tensors, return_softmax_lse=True)
+    with pytest.raises(ValueError, match="ring attention"):
+        impl.forward_ring_kv_chunk(*(x[0] for x in tensors))
+
+
 def test_a_setting_that_keeps_nothing_is_reported(monkeypatch, caplog):
     monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=1,layer=56,cross")
     layers = [layer("WAVEPAIR_FP8", prefix=f"blocks.{index}.attn1") for index in range(2)]
@@ -279,10 +371,14 @@ def test_a_ring_of_two_processes_matches_one():
     q, k, v = normal_inputs(128, 128, heads=2)
     impl = layer().attn_impl
     whole, unpadded = impl.forward(q, k, v), impl.forward(q, k[:, :100], v[:, :100])
-    dense, packed, calls = zip(*ranks.run(2, ring_rank), strict=True)
+    dense, packed, calls, masked = zip(*ranks.run(2, ring_rank), strict=True)
     assert calls == ({"hip": 4}, {"hip": 4})
     assert relative_error(torch.cat(dense, 1), whole) < BF16_ROUNDING
     assert relative_error(torch.cat(packed), unpadded[0]) < BF16_ROUNDING
+    for cases in zip(*masked, strict=True):  # a mask and tail padding, by ring and by Ulysses
+        outputs, calls = zip(*cases, strict=True)
+        assert calls == (1, 1)
+        assert relative_error(torch.cat(outputs, 1)[:, :100], unpadded[:, :100]) < BF16_ROUNDING
 
 
 def ring_rank():
@@ -296,4 +392,39 @@ def ring_rank():
     packed = usp._ring_attention_varlen(
         q[0], k[0], v[0], attn_impl=impl, real_seq_len=100, ring_ws=2
     )
-    return dense, packed, wavepair.stats()
+    calls = wavepair.stats()
+    return (
+        dense,
+        packed,
+        calls,
+        [masked_shard(ring, q, k, v, by) for ring in (2, 1) for by in range(2)],
+    )
+
+
+def masked_shard(ring, q, k, v, by_metadata):
+    rank, before = torch.distributed.get_rank(), wavepair.stats()["hip"]
+
+    def gathered(x, dim):
+        parts = [torch.empty_like(x), torch.empty_like(x)]
+        torch.distributed.all_gather(parts, x)
+        return torch.cat(parts, dim)
+
+    vars(attention_layers).update(
+        get_sequence_parallel_world_size=lambda: 2,
+        get_ring_parallel_world_size=lambda: ring,
+        get_ulysses_parallel_world_size=lambda: 2 // ring,
+        get_compute_dtype=lambda: torch.bfloat16,
+        _resolve_sp_attention_mode=lambda **_: ("ulysses", False),
+        sequence_model_parallel_all_gather=gathered,
+        _ipc_input_a2a_qkv=lambda *_: None,
+        _usp_input_all_to_all_qkv=lambda *qkv: [
+            gathered(x.contiguous(), 1)[:, :, [rank]] for x in qkv
+        ],
+        _usp_output_all_to_all=lambda x, head_dim: gathered(x.contiguous(), 2).chunk(2, 1)[rank],
+    )
+    padding = {"attn_mask": (torch.arange(128)[None] < 100).chunk(2, 1)[rank]}
+    if by_metadata:
+        padding = {"attn_mask_meta": {"pad_start": 100, "pad_end": 128, "local_pad": 28 * rank}}
+    with set_forward_context(0, None):
+        out = ours(USPAttention, softmax_scale=SCALE)(q, k, v, **padding)
+    return out, wavepair.stats()["hip"] - before

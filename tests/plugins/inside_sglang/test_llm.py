@@ -86,6 +86,7 @@ def backend_for(host, batch, name="wavepair", **attributes):
             max_kv_len=max(batch.lengths),
         ),
         extend_attention_fwd=lambda *rest, **options: mha.calls.append(("triton", options)),
+        dense_prefill_attention_fwd=None,
         **{"input_dtype": torch.bfloat16, "dcp_size": 1, "dcp_world_size": 1} | attributes,
     )
     extend.take_over(backend, host, name, Unset(num_hidden_layers=40))
@@ -142,7 +143,7 @@ def test_a_prefix_is_copied_only_if_that_pays_and_fits(monkeypatch, served_by, n
         (128, {"sliding_window_size": 4}, {"window": (4, -1)}),
     ],
 )
-def test_aiter_keeps_what_our_kernel_lacks(served_by, dim, layer, exact):
+def test_aiter_keeps_what_our_kernel_lacks(no_kernel, served_by, dim, layer, exact):
     batch = batches.batch([20, 0], [5, 9], dim=dim)
     with served_by(framework=1):
         out = attend("aiter", batch, layer=layer)
@@ -151,11 +152,82 @@ def test_aiter_keeps_what_our_kernel_lacks(served_by, dim, layer, exact):
 
 
 @pytest.mark.parametrize(("host", "argument"), [("aiter", "sink_ptr"), ("triton", "sinks")])
-def test_sinks_reach_the_frameworks_kernel(served_by, host, argument):
+def test_sinks_reach_the_frameworks_kernel(no_kernel, served_by, host, argument):
     sinks = torch.zeros(2)
     with served_by(framework=1):
         attend(host, batches.batch([3], [5]), sinks=sinks)
     assert mha.calls[0][1][argument] is sinks
+
+
+SINKS = torch.tensor([1.0, 3.0]).bfloat16()  # as gpt-oss keeps them
+WINDOW = 23
+
+
+def windowed_backend(host, batch):
+    backend, forward_batch = backend_for(host.removesuffix(" unified"), batch)
+    if host == "aiter unified":  # as for a hybrid cache
+        table = backend.req_to_token_pool.req_to_token
+        backend._build_extend_unified_page_table = lambda *_: (table.flip(0), table)
+        backend.use_triton_unified_attention, backend.page_size = True, 1
+    elif host == "triton":
+        prefixes = zip(batch.slots, forward_batch.extend_prefix_lens_cpu, strict=True)
+        listed = [slots[:cached][-WINDOW:] for slots, cached in prefixes]
+        rail = starts(map(len, listed)), torch.cat(listed), torch.ones(len(listed))
+        backend._window_rail = lambda layer: rail
+        names = "window_kv_indptr", "window_kv_indices", "window_kv_offsets"  # in SGLang 0.5.23
+        vars(backend.forward_metadata).update(zip(names, rail, strict=True))
+    return backend, forward_batch
+
+
+@pytest.mark.parametrize("cached", [[0, 0, 0], [171, 0, 9]])
+@pytest.mark.parametrize(
+    ("host", "arch", "dim", "extras"),
+    [
+        ("aiter", "gfx942", 256, {"softcap": 1.5}),
+        ("aiter", "gfx950", 64, {"sinks": SINKS}),
+        ("aiter unified", "gfx942", 64, {"sinks": SINKS}),
+        ("aiter unified", "gfx950", 256, {"softcap": 1.5}),
+        ("triton", "gfx942", 64, {"sinks": SINKS}),
+        ("triton", "gfx950", 256, {"softcap": 1.5}),
+        ("torch_native", "gfx942", 128, {}),
+    ],
+)
+def test_windows_sinks_and_soft_caps_are_ours(
+    monkeypatch, served_by, cached, host, arch, dim, extras
+):
+    """A hybrid cache has freed the slots before a window, so here they hold NaN."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    batch, scale = batches.batch(cached, [2, 70, 33], dim=dim), dim**-0.5
+    backend, forward_batch = windowed_backend(host, batch.freed_before(WINDOW))
+    options = {"sliding_window_size": WINDOW, "logit_cap": extras.get("softcap", 0.0)}
+    layer = RadixAttention(2, dim, scale, 1, layer_id=3, **options)
+    sinks = {"sinks": SINKS} if "sinks" in extras else {}
+    arguments = batch.q.flatten(1), batch.k, batch.v, layer, forward_batch
+    with served_by(hip=1):
+        out = backend.forward(*arguments, save_kv_cache=False, **sinks).view_as(batch.q)
+    left = WINDOW - (host == "aiter unified")  # SGLang gives that kernel one key fewer
+    assert relative_error(out, batch.exact(scale, window=(left, 0), **extras)) < BF16_ROUNDING
+
+
+def test_a_call_names_its_layer(sites):
+    attend("aiter", batches.batch([0], [3]))
+    assert [site.layer for site in sites] == ["layers.3"]
+
+
+@pytest.mark.parametrize(("host", "cached"), [("aiter", 0), ("triton", 0), ("triton", 40)])
+def test_mla_prefill_runs_in_16_bits(monkeypatch, served_by, host, cached):
+    """The triton backend is SGLang's choice for Kimi K2."""
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    q, k, v = reference.normal_inputs(70, cached + 70, heads=2, dim=192)
+    attributes = {"use_mla": True, "can_use_dense_prefill_fp8": lambda *_, **__: False}
+    backend, forward_batch = backend_for(host, batches.batch([cached], [70]), **attributes)
+    forward_batch.mha_one_shot = host == "triton"
+    layer, v = RadixAttention(2, 192, SCALE, 2, layer_id=0, v_head_dim=128), v[..., 64:]
+    with served_by(hip=1):
+        out = backend.forward(q[0], k[0], v[0], layer, forward_batch, save_kv_cache=False)
+    exact = reference.attention(q, k, v, SCALE, causal=True)[0]
+    assert relative_error(out.view_as(exact), exact) < BF16_ROUNDING
 
 
 @pytest.mark.skipif(IS_OLDER, reason="SGLang 0.5.23 has no such window")
@@ -201,8 +273,8 @@ def test_the_off_switch_and_the_strict_mode(monkeypatch, served_by):
     with served_by(framework=1):
         attend("aiter", batches.batch([9], [3]))
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
-    with pytest.raises(wavepair.UnsupportedCallError, match="softcap"):
-        attend("aiter", batches.batch([9], [3]), layer={"logit_cap": 30.0})
+    with pytest.raises(wavepair.UnsupportedCallError, match="head dim"):
+        attend("aiter", batches.batch([9], [3], dim=320))
     assert aiter_backend.mha_batch_prefill_func is mha.mha_batch_prefill_func
 
 

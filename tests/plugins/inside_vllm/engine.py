@@ -24,6 +24,7 @@ def configuration(kv_heads=1, dim=128, drafts=0, sequences=8, length=512, heads=
         dtype=torch.bfloat16,
         rswa_window=None,
         quantization=None,
+        multimodal_config=None,
         max_model_len=length,
         **{f"{name}.return_value": n for name, n in sizes.items()},
     )
@@ -57,7 +58,7 @@ def layer(config, cache_dtype="auto", window=None, selection=(), **options):
             model.get_head_size(),
             model.dtype,
             cache_dtype,
-            has_sink="sinks" in options,
+            has_sink=options.get("sinks") is not None,
             attn_type=options.get("attn_type"),
             has_sliding_window=window is not None,
             **dict(selection),

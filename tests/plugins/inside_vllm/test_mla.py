@@ -79,9 +79,11 @@ def test_new_and_cached_tokens_reach_the_fp8_kernel(monkeypatch, served_by, prec
         assert relative_error(lse, exact_lse[0]) < FP8_ERROR
 
 
-def test_16_bits_stay_with_vllm(served_by, host):
+@pytest.mark.parametrize(("setting", "path"), [("hip", "hip"), ("aiter", "framework")])
+def test_16_bits_are_ours_unless_switched_off(monkeypatch, served_by, host, setting, path):
+    monkeypatch.setenv("WAVEPAIR_PATH", setting)
     backend = prefill_backend(backend="wavepair")
-    with served_by(framework=1):
+    with served_by(**{path: 1}):
         out = backend.run_prefill_new_tokens(*(x[0] for x in inputs(70)), return_softmax_lse=False)
     exact = reference.attention(*inputs(70), SCALE, causal=True)[0]
     assert relative_error(out[..., :128], exact[0]) < BF16_ROUNDING

@@ -232,7 +232,7 @@ def test_an_encoder_attends_both_ways(served_by):
         ("triton_attn", "wavepair", {"length": 1 << 15}, {}, 0),
         ("rocm_attn", "wavepair_fp8", {"length": 1 << 15}, {}, 256 + 128),
         ("rocm_attn", "wavepair_fp8", {"length": 1 << 17}, {}, 1024 + 512),
-        ("rocm_attn", "wavepair_fp8", {"length": 1 << 15, "dim": 64}, {}, 0),
+        ("rocm_attn", "wavepair_fp8", {"length": 1 << 15}, {"alibi_slopes": [0.5, 0.25]}, 0),
     ],
 )
 def test_the_memory_profile_sees_our_workspace(
@@ -252,21 +252,63 @@ def test_the_memory_profile_sees_our_workspace(
 @pytest.mark.parametrize(
     ("dim", "options", "exact"), [(64, {}, {}), (128, {"window": 4}, {"window": (3, 0)})]
 )
-def test_the_host_keeps_what_our_kernel_lacks(routed, served_by, host, dim, options, exact):
+def test_the_host_keeps_what_our_kernel_lacks(
+    routed, no_kernel, served_by, host, dim, options, exact
+):
     batch = batches.batch([0, 0], [20, 9], BLOCK, dim)
     with served_by(framework=1):
         out = attend(host, batch, **options)
     assert relative_error(out, batch.exact(SCALE, **exact)) < BF16_ROUNDING
 
 
+SINKS = torch.tensor([1.0, 3.0]).bfloat16()  # as gpt-oss keeps them
+
+
+@every_host
+@pytest.mark.parametrize("cached", [[0, 0, 0], [40, 171, 3]])
+@pytest.mark.parametrize(
+    ("arch", "dim", "options", "exact"),
+    [
+        ("gfx942", 64, {"window": 24, "sinks": SINKS}, {"window": (23, 0), "sinks": SINKS}),
+        (
+            "gfx950",
+            256,
+            {"window": 24, "logits_soft_cap": 1.5},
+            {"window": (23, 0), "softcap": 1.5},
+        ),
+    ],
+    ids=["gpt-oss", "Gemma 2"],
+)
+def test_windows_sinks_and_soft_caps_are_ours(
+    monkeypatch, served_by, host, cached, arch, dim, options, exact
+):
+    """A hybrid cache has freed the blocks before a window, so here they hold NaN."""
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
+    batch = batches.batch(cached, [2, 70, 33], BLOCK, dim)
+    if host == "rocm_attn" and "sinks" in options:  # vLLM never chooses it for them
+        options, exact = options | {"sinks": None}, exact | {"sinks": None}
+    with served_by(hip=1):
+        out = attend(host, batch.freed_before(23, BLOCK), **options)
+    assert relative_error(out, batch.exact(SCALE, **exact)) < BF16_ROUNDING
+
+
+def test_only_a_windows_blocks_are_gathered(routed, monkeypatch, served_by, calls):
+    monkeypatch.setattr(prefill, "MOST_GATHERED_BYTES", 2 * 640 * 128 * 2)  # of 640 tokens
+    with served_by(hip=1):
+        attend("rocm_attn", batches.batch([4000], [600], BLOCK), window=20)
+    assert calls[0].seqlen_k < 640
+
+
+def test_a_call_names_its_layer(sites):
+    attend("rocm_attn", batches.batch([0], [3], BLOCK))
+    assert [site.layer for site in sites] == ["model.layers.3.attn"]
+
+
 @pytest.mark.parametrize("host", PAGED_HOSTS)
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"sinks": torch.zeros(2)}, "sinks"),
         ({"alibi_slopes": [0.5, 0.25]}, "alibi_slopes"),
-        ({"logits_soft_cap": 30.0}, "softcap"),
-        ({"window": 4}, "window_size"),
         ({"extras": {"output_scale": torch.ones(1)}}, "output_scale"),
         ({"extras": {"next_years_option": 1}}, "next_years_option"),
     ],

@@ -4,7 +4,8 @@ Each layer also gets the implementation that SGLang would have built, and hands 
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
@@ -15,8 +16,9 @@ from torch import Tensor
 
 import wavepair
 from wavepair.api.offer import Baseline
-from wavepair.core import settings
-from wavepair.plugins import dense, integration, precision_policy, prefill
+from wavepair.core import settings, site
+from wavepair.plugins import dense, integration, precision_policy, prefill, sparsity
+from wavepair.plugins.sglang_diffusion import layers
 
 with integration.version_guard("sglang"):
     from sglang.multimodal_gen.runtime.layers.attention.backends.attention_backend import (
@@ -31,6 +33,7 @@ with integration.version_guard("sglang"):
 _ROUNDINGS = ("rtne", "rtna", "rtz")  # by AITER's `how_v3_bf16_cvt`
 _V4_SPEEDUP = 1.09  # of AITER's v4 in bf16 over its v3, quoted from SGLang's source
 _unreported_layers: list[tuple[str, bool]] = []
+_built: Counter[tuple[bool, int, int]] = Counter()  # layers, by cross-attention, heads and head dim
 
 
 def choose(
@@ -54,32 +57,9 @@ def choose(
 
 @cache
 def _backend(name: str, stock: Any) -> Any:
-    _count_masked_calls()
+    layers.take_over()
     impl = type("WavepairImpl", (WavepairImpl,), {"name": name, "stock_backend": stock})
     return type("WavepairBackend", (WavepairBackend,), {"impl": impl})
-
-
-@cache
-def _count_masked_calls() -> None:
-    """SGLang's layers give these to PyTorch without asking their backend."""
-    from sglang.multimodal_gen.runtime.layers.attention import layer
-
-    for kind in (layer.LocalAttention, layer.USPAttention):
-        integration.require_signature(kind.forward, "self", "q")
-        integration.wrap(kind, "forward", _forward_of_layer)
-
-
-def _forward_of_layer(
-    forward: Callable[..., Any], layer: Any, q: Tensor, *rest: Any, **named: Any
-) -> Any:
-    impl = layer.attn_impl
-    if not isinstance(impl, WavepairImpl):
-        return forward(layer, q, *rest, **named)
-    impl.reached = False
-    result = forward(layer, q, *rest, **named)
-    if not impl.reached:
-        dense.leave_to_framework("SGLang gives a masked call to PyTorch", q)
-    return result
 
 
 class WavepairImpl(AttentionImpl):
@@ -108,7 +88,8 @@ class WavepairImpl(AttentionImpl):
         window = tuple(others.get("window_size") or (-1, -1))
         extras = {"sinks": others.get("sinks"), "window_size": window != (-1, -1)}
         self.refusal = prefill.why_untranslatable(extras)
-        self.reached = False  # by the layer's call in progress
+        # Of the layer's call in progress, which `layers` sets.
+        self.reached, self.replicated, self.local_tokens = False, (0, 0), 0
 
         self.baseline = self.packed_baseline = integration.OWN_KERNEL
         self.drops_scale = self.stock_is_fp8 = False
@@ -118,15 +99,19 @@ class WavepairImpl(AttentionImpl):
             self.drops_scale = not math.isclose(softmax_scale or head_size**-0.5, head_size**-0.5)
 
         prefix, cross = others.get("prefix", ""), others.get("is_cross_attention", False)
-        asked = integration.PRECISION_OF[self.name]
-        self.keep = precision_policy.keep_16bit()
-        self.precision = precision_policy.layer_precision(
-            asked, precision_policy.layer_index(prefix), cross
+        asked, density = integration.PRECISION_OF[self.name], settings.density()
+        self.sizes, name = (num_heads, head_size), prefix.removesuffix(".impl")
+        if (index := precision_policy.layer_index(prefix)) is None:  # as in FLUX and Qwen-Image
+            place = _built[cross, num_heads, head_size]
+            name = f"{'cross_' * cross}attention_{num_heads}x{head_size}.{place}"
+        _built[cross, num_heads, head_size] += 1
+        self.policy = precision_policy.LayerPolicy(
+            name, cross, asked, density, precision_policy.keep_dense()
         )
-        if asked != "native":
-            _unreported_layers.append((prefix, cross))
+        self.policy.precision = precision_policy.layer_precision(asked, index, cross)
+        _unreported_layers.append((prefix, cross))
         # Equal layers share a handler, so that they can share compiled code.
-        traits = self.drops_scale, self.stock_is_fp8, self.baseline
+        traits = self.name, self.drops_scale, self.stock_is_fp8, self.baseline
         self.handler = f"{type(self.stock).__name__} {vars(self.stock)} {traits}"
         dense.HANDLERS.setdefault(self.handler, self._ours_or_stock)
 
@@ -154,7 +139,41 @@ class WavepairImpl(AttentionImpl):
             dense.leave_to_framework(refusal, query)
             return self._stock_forward(query, key, value, return_softmax_lse)
         scalars = self.dropout_p, self.causal, self.softmax_scale, return_softmax_lse
-        return dense.attend(self.handler, query, key, value, None, *scalars, self._precision())
+        return self.batched(query, key, value, None, None, scalars)
+
+    def batched(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        given_mask: Tensor | None,
+        scalars: tuple[float, bool, float | None, bool],
+    ) -> Any:
+        """`scalars` are dropout_p, causal, the scale and return_lse."""
+        policy = self.policy
+        if scalars[-1] and policy.density < 1:
+            raise ValueError(sparsity.RING_REFUSAL)
+        precision, density = self._now() if policy.varies else (policy.precision, policy.density)
+        text = self._text(k) if density < 1 else sparsity.Text()
+        if density < 1 and key_mask is not None:
+            density = sparsity.density_under(given_mask, k.shape[1], text, density)
+        if not torch.compiler.is_compiling():
+            site.enter(policy.name, policy.cross, _step())
+        try:
+            return dense.attend(self.handler, q, k, v, key_mask, *scalars, precision, density, text)
+        finally:
+            site.leave()
+
+    def _text(self, k: Tensor) -> sparsity.Text:
+        if any(self.replicated):
+            return sparsity.Text(*self.replicated)
+        if _built[(True, *self.sizes)]:  # the prompt comes by cross-attention
+            return sparsity.Text()
+        # A text that is not replicated is shared out among the ranks.
+        shards = max(1, k.shape[1] // (self.local_tokens or k.shape[1]))
+        ends = -(-sparsity.USUAL_TEXT_TOKENS // shards)
+        return sparsity.Text(ends, ends, self.local_tokens if shards > 1 else 0)
 
     @torch.compiler.disable  # as on SGLang's AITER backend, here and below
     def forward_into(
@@ -207,15 +226,25 @@ class WavepairImpl(AttentionImpl):
         self, query: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
         """[T, H, D] in; the output and the [H, T] LSE out."""
+        if self.policy.density < 1:
+            raise ValueError(sparsity.RING_REFUSAL)
         stock = self._stock_method("forward_ring_kv_chunk")
         options = {"causal": False, "return_lse": True}
         result = self._attend(query[None], key[None], value[None], options, must=not stock)
         return stock(query, key, value) if result is None else (result[0][0], result[1][0])
 
-    def _ours_or_stock(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        *_, return_lse, precision = rest
-        must = return_lse and not self.stock_backend.supports_ring_rotation()
-        result = self._attend(q, k, v, {"return_lse": return_lse}, must, precision)
+    def _ours_or_stock(
+        self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], text: Sequence[int]
+    ) -> Any:
+        """Runs for every layer that equals this one, so it reads nothing of `policy`."""
+        self._report()
+        if (key_mask := options["key_mask"]) is not None:  # SGLang would have called PyTorch
+            out = dense.offer(integration.OWN_KERNEL, q, k, v, options, text)
+            return layers.masked_sdpa(q, k, v, key_mask, options) if out is None else out
+        return_lse = options["return_lse"]
+        if return_lse and not self.stock_backend.supports_ring_rotation():
+            return wavepair.flash_attn_func(q, k, v, **options)
+        result = dense.offer(self.baseline, q, k, v, options, text)
         return self._stock_forward(q, k, v, return_lse) if result is None else result
 
     def _attend(
@@ -225,31 +254,38 @@ class WavepairImpl(AttentionImpl):
         v: Tensor,
         options: dict[str, Any],
         must: bool = False,
-        precision: str | None = None,
         baseline: Baseline | None = None,
     ) -> Any:
         """None hands the call back. `must` means that the stock backend has no such call."""
         self.reached = True
-        if _unreported_layers:  # the model is whole by its first call
-            precision_policy.report_unmatched(_unreported_layers)
-            _unreported_layers.clear()
-        options = {
-            "softmax_scale": self.softmax_scale,
-            "causal": self.causal,
-            "dropout_p": self.dropout_p,
-            "precision": precision or self._precision(),
-            **options,
-        }
+        self._report()
         if self.refusal:
             if must:
                 raise wavepair.UnsupportedCallError(self.refusal)
             integration.leave_to_framework(self.refusal)
             return None
-        if not must:
-            return integration.attend(baseline or self.baseline, q, k, v, options)
-        if "cu_seqlens_q" in options:
-            return wavepair.flash_attn_varlen_func(q, k, v, **options)
-        return wavepair.flash_attn_func(q, k, v, **options)
+        precision, density = self._now()
+        is_packed = "cu_seqlens_q" in options  # which does not say where each prompt lies
+        options = {
+            "softmax_scale": self.softmax_scale,
+            "causal": self.causal,
+            "dropout_p": self.dropout_p,
+            "precision": precision,
+            "density": 1.0 if must or is_packed else density,
+            **options,
+        }
+        with site.at(self.policy.name, self.policy.cross, _step()):
+            if not must:
+                return dense.offer(baseline or self.baseline, q, k, v, options, self._text(k))
+            if is_packed:
+                return wavepair.flash_attn_varlen_func(q, k, v, **options)
+            return wavepair.flash_attn_func(q, k, v, **options)
+
+    def _report(self) -> None:
+        if _unreported_layers:  # the model is whole by its first call
+            asked = integration.PRECISION_OF[self.name]
+            precision_policy.report_unmatched(_unreported_layers, asked, settings.density())
+            _unreported_layers.clear()
 
     def _why_behind_fp8(self, return_lse: bool) -> str | None:
         behind = self.stock_is_fp8 and not return_lse and self.name == "wavepair"
@@ -274,20 +310,19 @@ class WavepairImpl(AttentionImpl):
         is_abstract = getattr(type(self.stock), name) is getattr(AttentionImpl, name)
         return None if is_abstract else getattr(self.stock, name)
 
-    def _precision(self) -> str:
-        kept = self.precision != "native" and self.keep.has_steps and _step_is_kept(self.keep)
-        return "native" if kept else self.precision
+    @torch.compiler.disable
+    def _now(self) -> tuple[str, float]:
+        return self.policy.at(_step())
 
 
-@torch.compiler.disable
-def _step_is_kept(keep: precision_policy.Keep16Bit) -> bool:
+def _step() -> precision_policy.Step | None:
     context = get_forward_context_or_none()
     timesteps = getattr(getattr(context, "forward_batch", None), "timesteps", None)
     # A captured graph is replayed at every step.
     capturing = integration.is_capturing()
     if timesteps is None or capturing or not isinstance(context.current_timestep, int):
-        return keep.covers_step(None)
-    return keep.covers_step(precision_policy.Step(context.current_timestep, len(timesteps)))
+        return None
+    return precision_policy.Step(context.current_timestep, len(timesteps))
 
 
 class WavepairBackend(AttentionBackend):

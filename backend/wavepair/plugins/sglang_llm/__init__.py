@@ -59,9 +59,11 @@ def _start_scheduler(
     init: Callable[..., None], scheduler: Any, server_args: Any, *rest: Any, **named: Any
 ) -> None:
     if name := _name_in(server_args, _TARGET_FIELDS):
-        from wavepair.plugins.sglang_llm import memory
+        from wavepair.plugins.sglang_llm import memory, vision
 
         memory.count_workspace(integration.PRECISION_OF[name])
+        if getattr(server_args, "mm_attention_backend", None) is None:
+            vision.take_over()
     init(scheduler, server_args, *rest, **named)
 
 

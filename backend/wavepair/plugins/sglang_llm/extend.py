@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from wavepair.core import site
 from wavepair.plugins import integration, precision_policy
 from wavepair.plugins.sglang_llm import kernels
 
@@ -55,7 +56,8 @@ def take_over(backend: Any, host: str, name: str, model: Any) -> None:
         for scope, attribute, _, ours in swaps:
             scope[attribute] = ours
         try:
-            result = stock(q, k, v, layer, forward_batch, *rest, **named)
+            with site.at(f"layers.{layer.layer_id}", bool(layer.is_cross_attention)):
+                result = stock(q, k, v, layer, forward_batch, *rest, **named)
         finally:
             for scope, attribute, kernel, _ in swaps:
                 scope[attribute] = kernel

@@ -98,8 +98,13 @@ def _select(select: Callable[..., Any], backend: Any, *rest: Any, **named: Any) 
     from vllm.config import get_current_vllm_config_or_none
 
     chosen = select(None if our_name(backend) else backend, *rest, **named)
-    if _names_in(get_current_vllm_config_or_none()):
+    config = get_current_vllm_config_or_none()
+    if names := _names_in(config):
         from wavepair.plugins.vllm import layers
 
         layers.take_over(chosen)
+        if names.get(_EVERY_KIND) and getattr(config.model_config, "multimodal_config", None):
+            from wavepair.plugins.vllm import encoders
+
+            encoders.take_over(config.model_config.multimodal_config)
     return chosen

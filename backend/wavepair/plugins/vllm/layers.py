@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from wavepair.core import site
 from wavepair.plugins import integration, precision_policy, prefill
 from wavepair.plugins.vllm import batches, chosen_name, hosts, our_name
 
@@ -74,11 +75,12 @@ def _name_for(impl: Any, config: Any) -> str | None:
 
 
 class Batch(NamedTuple):
-    """A batch's prefills as our arguments. Its first layer makes this, and the others share it."""
+    """A batch's prefills as our arguments. Layers with the same window share it."""
 
     refusal: str | None
     new_keys: dict[str, Any] | None  # None if some request has cached keys
     cached_keys: dict[str, Any]
+    seqlens_k: list[int]  # upper bounds of `cached_keys`
     decodes: Any  # metadata, or None if there are none
     gathered: list[Tensor]  # the blocks to gather and their table, once a layer has needed them
 
@@ -94,6 +96,7 @@ class Layer:
         self.cache_dtype = impl.kv_cache_dtype
         self.fp8 = current_platform.fp8_dtype()
         attn_type = getattr(impl, "attn_type", AttentionType.DECODER)
+        integration.require(impl, "sinks")
         self.is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.gets_new_keys = host.gets_new_keys and impl.kv_sharing_target_layer_name is None
         self.options = {
@@ -102,8 +105,8 @@ class Layer:
             "window_size": impl.sliding_window,
             "softcap": impl.logits_soft_cap,
             "alibi_slopes": impl.alibi_slopes,
-            "sinks": impl.sinks,
         }
+        self.left = (impl.sliding_window or (-1, -1))[0]
         self.refusal = prefill.why_untranslatable(
             host.layer_extras()
             | {
@@ -140,40 +143,50 @@ class Layer:
         if attn_metadata is None:
             self._show_workspace(query)
         elif prefills := batches.prefills_of(attn_metadata):
-            batch = vars(attn_metadata).get("wavepair_batch") or self._read(attn_metadata, prefills)
+            read = vars(attn_metadata).setdefault("wavepair_batches", {})
+            if (batch := read.get(self.left)) is None:
+                batch = read[self.left] = self._read(attn_metadata, prefills, kv_cache)
             refusal = self.refusal or batch.refusal or prefill.why_untranslatable(extras)
             if refusal:
                 integration.leave_to_framework(refusal)
-            elif self._attend(layer, query, key, value, kv_cache, output, batch, prefills):
-                if batch.decodes is None:
+            else:
+                with site.at(layer.layer_name):
+                    done = self._attend(layer, query, key, value, kv_cache, output, batch, prefills)
+                if done and batch.decodes is None:
                     return output
-                attn_metadata = batch.decodes
+                attn_metadata = batch.decodes if done else attn_metadata
         return self.stock(layer, query, key, value, kv_cache, attn_metadata, output, **extras)
 
-    def _read(self, metadata: Any, prefills: batches.Prefills) -> Batch:
+    def _read(self, metadata: Any, prefills: batches.Prefills, kv_cache: Tensor) -> Batch:
         requests, tokens = prefills.requests, prefills.tokens
         starts = metadata.query_start_loc[requests.start : requests.stop + 1]
         starts = starts - tokens.start if tokens.start else starts
         longest = max(prefills.seqlens_q)
         queries = {"cu_seqlens_q": starts, "max_seqlen_q": longest}
         new_keys = queries | {"cu_seqlens_k": starts, "max_seqlen_k": longest}
-        cached_keys = queries | {"max_seqlen_k": max(prefills.seqlens_k)}
+        seqlens_k = prefills.seqlens_k
+        cached_keys = queries | {"max_seqlen_k": max(seqlens_k)}
         if not self.is_encoder:
             cached_keys["cu_seqlens_k"] = prefill.starts_of(metadata.seq_lens[requests])
             cached_keys["block_table"] = metadata.block_table[requests]
+            if self.left >= 0 and not self.cache_refusal:
+                window = self.left, kv_cache.shape[2]
+                cached_keys |= prefill.within_window(cached_keys, *window)
+                most = (prefill.most_in_window(new, *window) for new in prefills.seqlens_q)
+                seqlens_k = list(map(min, seqlens_k, most))
         extras = {
             # A graph would replay this batch's lengths for every later one.
             "a prefill inside a full graph": prefills.for_graph or integration.is_capturing(),
             "a decoder that is not causal": not self.is_encoder and metadata.causal is not True,
         }
-        metadata.wavepair_batch = Batch(
+        return Batch(
             prefill.why_untranslatable(extras | self.host.batch_extras(metadata)),
             new_keys if self.is_encoder or prefills.seqlens_k == prefills.seqlens_q else None,
             cached_keys,
+            seqlens_k,
             self.host.decodes(metadata, prefills) if requests.start else None,
             [],
         )
-        return metadata.wavepair_batch
 
     def _attend(
         self,
@@ -189,7 +202,7 @@ class Layer:
         """Whether the prefill rows of `output` have been written."""
         rows = prefills.tokens
         q, baseline = query[rows], self.host.baseline
-        options = self.options | {"out": output[rows]}
+        options = self.options | {"out": output[rows], "sinks": self._sinks()}
         if q.itemsize == 1:
             options["q_descale"] = layer._q_scale
         if batch.new_keys and key is not None and (self.gets_new_keys or self.is_encoder):
@@ -208,19 +221,22 @@ class Layer:
             page = kv_cache.new_empty((1, kv_cache.shape[2], *self.heads_of_a_key), dtype=dtype)
             if not integration.accepts(baseline, q, page, page, options):
                 return False
-            size = 2 * page.nbytes * sum(_block_counts(prefills, page))
-            lengths = prefills.seqlens_q, prefills.seqlens_k
+            size = 2 * page.nbytes * sum(_block_counts(batch, page))
+            lengths = prefills.seqlens_q, batch.seqlens_k
             source = f"{self.host.name}'s cache"
             if refusal := prefill.why_not_gather(source, size, self.group, *lengths):
                 integration.leave_to_framework(refusal)
                 return False
-            blocks, options["block_table"] = batch.gathered or _list_blocks(batch, prefills, page)
+            blocks, options["block_table"] = batch.gathered or _list_blocks(batch, page)
             k, v = self.host.gather(kv_cache, blocks)
         else:
             k, v = self.host.pages(kv_cache)
         if k.dtype != dtype:
             k, v = k.view(dtype), v.view(dtype)
         return integration.attend(baseline, q, k, v, options) is not None
+
+    def _sinks(self) -> Tensor | None:
+        return prefill.sinks_of(self.host.impl.sinks)
 
     def _show_workspace(self, query: Tensor) -> None:
         """vLLM sizes its cache by the peak memory of a pass that has no metadata."""
@@ -229,9 +245,10 @@ class Layer:
         dtype = query.dtype if self.cache_dtype in _16_BIT_CACHES else self.fp8
         page = query.new_empty((1, 16, *self.heads_of_a_key), dtype=dtype)
         sequences, keys = min(self.most_sequences, len(query)), self.most_keys
-        size = prefill.workspace_bytes(
-            self.host.baseline, query, page, sequences, keys, self.options
-        )
+        if self.left >= 0:
+            keys = min(keys, prefill.most_in_window(len(query), self.left, 16))
+        options = self.options | {"sinks": self._sinks()}
+        size = prefill.workspace_bytes(self.host.baseline, query, page, sequences, keys, options)
         if size is not None:
             if self.host.must_gather:
                 gathered = 2 * page.nbytes * sequences * -(-keys // 16)
@@ -239,13 +256,13 @@ class Layer:
             query.new_empty(size, dtype=torch.uint8)
 
 
-def _block_counts(prefills: batches.Prefills, page: Tensor) -> list[int]:
-    return [-(-keys // page.shape[1]) for keys in prefills.seqlens_k]
+def _block_counts(batch: Batch, page: Tensor) -> list[int]:
+    return [-(-keys // page.shape[1]) for keys in batch.seqlens_k]
 
 
-def _list_blocks(batch: Batch, prefills: batches.Prefills, page: Tensor) -> list[Tensor]:
+def _list_blocks(batch: Batch, page: Tensor) -> list[Tensor]:
     """The prefills' blocks end to end, and the block table that finds them in that list."""
-    counts, table = _block_counts(prefills, page), batch.cached_keys["block_table"]
+    counts, table = _block_counts(batch, page), batch.cached_keys["block_table"]
     blocks = torch.cat([row[:count] for row, count in zip(table, counts, strict=True)])
     places = torch.arange(len(blocks), dtype=torch.int32, device=table.device)
     batch.gathered.extend([blocks, pad_sequence(list(places.split(counts)), batch_first=True)])

@@ -22,7 +22,9 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+        """For latent attention, the CPU platform would switch off chunks and prefix caching."""
+        without_mla = mock.patch("vllm.config.ModelConfig.use_mla", False)
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True), without_mla:
             super().check_and_update_config(vllm_config)
 
     @classmethod

@@ -9,9 +9,41 @@ from paged import fp8_dtype, paged_attention, rows_of
 
 def patch_bookkeeping(cpu_ops):
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C_cache_ops.concat_and_cache_mla = write_latent_cache
+    cpu_ops.cpu_prepack_moe_weight, cpu_ops.cpu_fused_moe = lambda weight, isa: weight, experts
     for name, function in globals().items():
         if name.endswith("_cpu"):
             setattr(cpu_ops, name, function)
+
+
+def use_native_layers(module):
+    for layer in vars(module).values():
+        if getattr(layer, "__module__", None) == module.__name__ and "forward_cpu" in vars(layer):
+            layer.forward_cpu = vars(layer).get("forward_native", layer.forward_native)
+
+
+def experts(out, x, w13, w2, w13_bias, w2_bias, weights, chosen, activation, *rest):
+    """gpt-oss's, whose gates and linear units alternate."""
+    assert activation == "swigluoai"
+    hidden = torch.einsum("td,efd->tef", x, w13) + w13_bias
+    gate, linear = hidden[..., ::2].clamp(max=7), hidden[..., 1::2].clamp(-7, 7)
+    every = torch.einsum("tef,edf->ted", gate * (1.702 * gate).sigmoid() * (linear + 1), w2)
+    picked = (every + w2_bias).take_along_dim(chosen.long()[..., None], 1)
+    out.copy_((picked * weights[..., None]).sum(1))
+
+
+def write_latent_cache(latent, rotary, cache, slots, *rest):
+    live = slots >= 0
+    where = slots[live] // cache.shape[1], slots[live] % cache.shape[1]
+    cache[where] = torch.cat([latent, rotary], -1)[: len(slots)][live]
+
+
+def patch_mla_backend(backend):
+    def decode(q, k, v, out, lse, table, lengths, logits, splits, scale, *rest, **options):
+        starts, mask = torch.arange(len(q) + 1), {"causal": True, "window_size": (-1, -1)}
+        paged_attention(q, k, v, out, starts, lengths, table, scale, **mask)
+
+    backend.decode_attention_fwd = decode
 
 
 def patch_triton_backend(backend):

@@ -1,0 +1,102 @@
+"""Sparse joint attention: the text tokens stay exact, and only video attends sparsely to video.
+
+A prompt is a few blocks among hundreds, so a budget spent by expected error could pass over it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import wavepair
+from wavepair.api import offer
+from wavepair.core import stats
+from wavepair.core.plan import Refusal
+from wavepair.plugins import masks
+
+RING_REFUSAL = (
+    "a density below 1 does not work under ring attention, which would spend as much on every "
+    "rank's keys wherever the attention falls; use Ulysses"
+)
+USUAL_TEXT_TOKENS = 512  # for a model that does not say: T5's longest prompt in FLUX and Wan
+
+
+class Text(NamedTuple):
+    """How many tokens at each end of a sequence may be text."""
+
+    leading: int = 0
+    trailing: int = 0
+    shard: int = 0  # if ranks' shards lie end to end, each with text at its ends: their length
+
+
+def density_under(mask: Tensor | None, keys: int, text: Text, density: float) -> float:
+    """For a masked call. `mask` is as its layer got it: of the text tokens, or of all the keys."""
+    if mask is not None and not text.shard and mask.numel() == len(mask) * mask.shape[-1]:
+        if mask.shape[-1] == max(text.leading, text.trailing):
+            return density
+        video = text.leading, keys - text.trailing
+        if mask.shape[-1] == keys and masks.known(mask, _shows_all, *video):
+            return density
+    if not torch.compiler.is_compiling():
+        stats.warn_once("a masked call stays dense unless it is known to hide only text tokens")
+    return 1.0
+
+
+def _shows_all(mask: Tensor, start: int, stop: int) -> Tensor:
+    part = mask[..., start:stop]
+    return (part == 0 if mask.is_floating_point() else part).all()
+
+
+def attend(
+    baseline: offer.Baseline,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    text: Sequence[int],
+) -> Tensor | None:
+    """None if the call had better be dense. A `key_mask` may hide only text."""
+    leading, trailing, shard = text
+    if any(
+        x.shape[1] % (shard or 1) or (shard or x.shape[1]) <= leading + trailing for x in (q, k)
+    ):
+        return None
+
+    def by_shard(x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, shard or x.shape[1]))
+
+    def video(x: Tensor) -> Tensor:
+        return by_shard(x)[:, :, leading : -trailing or None]
+
+    def ends(x: Tensor) -> tuple[Tensor, Tensor]:
+        return by_shard(x)[:, :, :leading], by_shard(x)[:, :, (shard or x.shape[1]) - trailing :]
+
+    def words(x: Tensor) -> Tensor:
+        return torch.cat(ends(x), 2).flatten(1, 2)
+
+    key_mask = options.get("key_mask")
+    dense: dict[str, Any] = options | {"density": 1.0, "out": None}
+    sparse = options | {"key_mask": None, "out": None, "return_lse": True}
+    video_q, video_k, video_v = (video(x).flatten(1, 2) for x in (q, k, v))
+    if wavepair.explain(video_q, video_k, video_v, **sparse).density == 1:
+        return None
+    result = offer.attend(baseline, video_q, video_k, video_v, **sparse)
+    if isinstance(result, Refusal):
+        return None
+    of_video, video_lse = result
+    to_text: dict[str, Any] = dense | {
+        "key_mask": None if key_mask is None else words(key_mask),
+        "return_lse": True,
+    }
+    of_text, text_lse = wavepair.flash_attn_func(video_q, words(k), words(v), **to_text)
+    share = (text_lse - video_lse).sigmoid().mT[..., None].to(of_text.dtype)
+
+    out = options.get("out")
+    out = of_video.new_empty((*q.shape[:-1], v.shape[-1])) if out is None else out
+    shards = video(out).shape[1:3]
+    torch.lerp(*(x.unflatten(1, shards) for x in (of_video, of_text, share)), out=video(out))
+    rows = wavepair.flash_attn_func(words(q), k, v, **dense).unflatten(1, (shards[0], -1))
+    for into, part in zip(ends(out), rows.split([leading, trailing], 2), strict=True):
+        into.copy_(part)
+    return out
