@@ -6,12 +6,13 @@ OLDER_RELEASES := $(addprefix .cache/releases/,sglang-0.5.23 vllm-0.33.0 vllm-0.
 
 .PHONY: demo test quick lint kernels clean
 .SILENT: .venv/created .venv/installed .venv-sglang/installed .venv-vllm/installed .cache/hip
-.SILENT: $(OLDER_RELEASES)
+.SILENT: $(OLDER_RELEASES) .cache/releases/vllm-omni
 
 demo: kernels
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: lint kernels .venv-sglang/installed .venv-vllm/installed $(OLDER_RELEASES) .cache/hip
+test: .cache/releases/vllm-omni
 	$(PYTEST) $(ARGS)
 
 quick: lint kernels
@@ -70,6 +71,13 @@ $(OLDER_RELEASES): | .venv/installed
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial \
 		$(subst -,==,$(@F)) $(ALSO)
 	find $@.partial -type f -size +2M -delete
+	mv $@.partial $@
+
+# It is laid over vLLM's layer too.
+.cache/releases/vllm-omni: tests/plugins/requirements/vllm-omni.txt | .venv/installed
+	echo "Setting up $@"
+	rm -rf $@ $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial -r $<
 	mv $@.partial $@
 
 # The real HIP runtime, for one test. Without micromamba that test skips.

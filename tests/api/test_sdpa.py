@@ -51,10 +51,9 @@ def test_what_our_kernels_serve(shapes, options, served_by):
 
 
 @pytest.mark.parametrize("mask", [SEEN[None], torch.stack([SEEN, ~SEEN])[:, None, None]])
-def test_key_padding_becomes_a_key_mask(mask, monkeypatch, served_by):
-    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+def test_key_padding_becomes_a_key_mask(mask, served_by):
     tensors = inputs((2, 2, 9), (2, 2, 20))
-    with served_by(torch=1):
+    with served_by(hip=1):
         check(ours(*tensors, mask, density=0.5), tensors, attn_mask=mask)
 
 

@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
         if not torch.compiler.is_compiling():
             offer.leave_to_framework(reason)
         return _STOCK(query, key, value, attn_mask, dropout_p, is_causal, **options)
-    tensors = _as_autocast_would(query, key, value, attn_mask)
+    tensors = as_autocast_would(query, key, value, attn_mask)
     run: Any = torch.ops.wavepair.sdpa if torch.compiler.is_compiling() else _attend
     return run(*tensors, is_causal, scale, enable_gqa, precision, density)
 
@@ -94,7 +94,7 @@ def _why_only_pytorch(q: Any, k: Any, v: Any, mask: Any, dropout_p: float) -> st
     return "no support for dropout_p" if dropout_p else None
 
 
-def _as_autocast_would(*tensors: Any) -> tuple[Any, ...]:
+def as_autocast_would(*tensors: Any) -> tuple[Any, ...]:
     device = tensors[0].device.type
     if not torch.is_autocast_enabled(device):
         return tensors

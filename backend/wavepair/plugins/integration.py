@@ -24,7 +24,9 @@ PRECISION_OF = {f"wavepair_{each}".removesuffix("_native"): each for each in PRE
 TESTED_VERSIONS = {
     "diffusers": ("0.37.0", "0.43.0"),
     "sglang": ("0.5.23", "1.0.1"),
+    "transformers": ("5.27.1",),
     "vllm": ("0.33.0", "0.34.0", "0.35.0"),
+    "vllm-omni": ("0.32.0rc1",),
 }
 # What a framework would run without us.
 OWN_KERNEL = Baseline(None)

@@ -1,0 +1,172 @@
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from examples import activations
+from tests.support import models
+from tests.support.reference import relative_error
+from wavepair.core import site
+from wavepair.dispatch import dispatcher
+from wavepair.plugins.transformers import patterns
+
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+IDS = torch.randint(3, 50, (2, 12), generator=torch.Generator().manual_seed(0))
+LEFT = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    """Our translation of each call is what runs, in fp32, or the call raises."""
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+
+
+def pair(family, auto=AutoModelForCausalLM, **settings):
+    """One small model with sharp attention, under "eager" and under "wavepair"."""
+    made = []
+    for name in ("eager", "wavepair"):
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{family}Config")(
+            **SIZES | HEADS | settings, initializer_range=0.3, pad_token_id=0
+        )
+        made.append(auto.from_config(config, attn_implementation=name).eval())
+    return made
+
+
+DECODERS = {
+    "Llama": {},
+    "Mistral": {"sliding_window": 4},
+    "Gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 2},
+    "GptOss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+
+
+@pytest.mark.parametrize("mask", [None, LEFT, LEFT.flip(1)], ids=["unpadded", "left", "right"])
+@pytest.mark.parametrize("family", [*DECODERS, "Bert", "ModernBert"])
+def test_padded_batches(strict, served_by, family, mask):
+    tokens = {f"{name}_token_id": 1 for name in ("bos", "eos", "cls", "sep")}
+    stock, ours = pair(family, AutoModel, **DECODERS.get(family, {"local_attention": 4, **tokens}))
+    with served_by(torch=2):
+        out = ours(IDS, attention_mask=mask)[0]
+    real = torch.ones_like(IDS).bool() if mask is None else mask.bool()
+    assert relative_error(out[real], stock(IDS, attention_mask=mask)[0][real]) < 1e-5
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_packed_documents_do_not_see_each_other(strict, calls, family, use_cache):
+    stock, ours = pair(family, **DECODERS[family])
+    lengths = [[7, 1, 4], [12]]
+    positions = torch.stack([torch.cat(list(map(torch.arange, row))) for row in lengths])
+    out = ours(IDS, position_ids=positions, use_cache=use_cache).logits
+    assert [(call.varlen, call.batch) for call in calls] == [(True, 4)] * 2
+    documents = IDS.flatten().split([7, 1, 4, 12])
+    expected = torch.cat([stock(each[None]).logits[0] for each in documents])
+    assert relative_error(out.flatten(0, 1), expected) < 1e-5
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_generate(strict, served_by, family, cache):
+    options = {"attention_mask": LEFT, "cache_implementation": cache, "do_sample": False}
+    options |= {"min_new_tokens": 4, "max_new_tokens": 4}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    stock, ours = pair(family, **DECODERS[family])
+    with served_by(torch=8):
+        found = ours.generate(IDS, **options)
+    expected = stock.generate(IDS, **options)
+    assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-5
+
+
+def test_a_prefill_after_cached_tokens(strict):
+    stock, ours = pair("Llama")
+    cache = ours(IDS[:, :7], attention_mask=LEFT[:, :7]).past_key_values
+    out = ours(IDS[:, 7:], attention_mask=LEFT, past_key_values=cache).logits
+    assert relative_error(out, stock(IDS, attention_mask=LEFT).logits[:, 7:]) < 1e-5
+
+
+def test_a_callers_own_mask_is_read_again_in_each_pass(strict, monkeypatch, served_by):
+    stock, ours = pair("Llama")
+    stock.set_attn_implementation("sdpa")
+    with torch.inference_mode():  # whose tensors do not count their writes
+        mask = torch.ones(2, 1, 12, 12).tril().bool()
+        ours(IDS, attention_mask=mask)
+        mask[0, 0, 9, 2] = False
+        monkeypatch.delenv("WAVEPAIR_PATH")
+        with served_by(framework=2):
+            out = ours(IDS, attention_mask=mask).logits
+        assert torch.equal(out, stock(IDS, attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pattern_is_never_a_near_miss(seed):
+    mask = torch.ones(2, 9, 9).tril().triu(-3).bool()
+    assert patterns.find(mask).window == (3, 0)
+    row = 3 + seed
+    mask[seed % 2, row, row - seed] = False
+    assert patterns.find(mask) is None
+
+
+def test_training_goes_to_sdpa(served_by):
+    _, ours = pair("Llama")
+    with torch.enable_grad(), served_by(framework=2):
+        ours(IDS, labels=IDS).loss.backward()
+    assert ours.model.layers[0].self_attn.q_proj.weight.grad.any()
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    with pytest.raises(ValueError, match="BloomModel cannot take attn_implementation='wavepair'"):
+        AutoModel.from_config(transformers.BloomConfig(**SIZES), attn_implementation="wavepair")
+
+
+def test_each_layer_has_its_own_name_and_precision(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=1")
+    asked, refusal = {}, dispatcher.refusal
+
+    def note(route):
+        asked[site.current().layer] = route.asked.precision.name
+        return refusal(route)
+
+    monkeypatch.setattr(dispatcher, "refusal", note)
+    for model in pair("Llama"):
+        model.set_attn_implementation("wavepair_int8")
+        model(IDS)
+    assert list(asked.values()) == ["int8", "native"] * 2
+
+
+@pytest.mark.slow
+def test_it_compiles_whole(strict, served_by):
+    stock, ours = pair("Llama")
+    mask = torch.ones(2, 1, 1, 12).bool()
+    with served_by(torch=2):
+        out = torch.compile(ours, fullgraph=True, backend="eager")(IDS, attention_mask=mask).logits
+    assert relative_error(out, stock(IDS, attention_mask=0.0 * mask).logits) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_smollm2_on_a_left_padded_batch(monkeypatch, served_by, arch):
+    """Ours lies as near to fp32 as SDPA's bf16 does."""
+    tokenizer = AutoTokenizer.from_pretrained(activations.MODEL, padding_side="left")
+    text = activations.PASSAGE.read_text(encoding="utf-8")
+    batch = tokenizer([text[:300], text[300:420]], padding=True, return_tensors="pt")
+    real = batch.attention_mask.bool()
+
+    def run(name, dtype):
+        model = AutoModel.from_pretrained(
+            models.smollm2(wide=True), dtype=dtype, attn_implementation=name
+        )
+        return model(**batch)[0][real]
+
+    exact = run("sdpa", torch.float32)
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
+    with served_by(hip=2):
+        ours, stock = (relative_error(run(x, torch.bfloat16), exact) for x in ("wavepair", "sdpa"))
+    assert not real.all() and ours < 1.25 * stock < 0.03
