@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -79,6 +80,11 @@ def test_it_can_be_overruled(judged, monkeypatch, caplog, name, value):
     monkeypatch.setenv(f"WAVEPAIR_{name}", value)
     assert relative_error(call("1", ruinous()), attention(*ruinous())[0]) > 0.2
     assert ("it stays in int8" in caplog.text) == (name == "PATH")
+
+
+def test_it_fails_no_call_for_want_of_memory(judged, monkeypatch, caplog):
+    monkeypatch.setattr(excerpt, "attention", mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert call("1", normal_inputs(8, 8)).isfinite().all() and "no memory to check" in caplog.text
 
 
 def test_only_an_output_that_alone_is_not_finite_is_blamed():

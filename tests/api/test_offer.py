@@ -7,7 +7,9 @@ import wavepair
 from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.reference import attention, normal_inputs, relative_error
 from wavepair.api import offer, validation
+from wavepair.core.call import Feature
 from wavepair.dispatch import dispatcher, self_check
+from wavepair.paths import hip
 from wavepair.paths.hip import aiter_cost, runtime
 
 RTNE, RTZ, NOT_AITER = offer.Baseline("rtne"), offer.Baseline("rtz"), offer.Baseline(None)
@@ -43,6 +45,7 @@ def test_a_call_comes_back_untouched_with_its_reason(
     options, reason, served_by, monkeypatch, caplog
 ):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(hip, "features", hip.features - {Feature.SOFTCAP})  # so Triton is next
     out = torch.zeros_like(INPUTS[0])
     with served_by():
         assert reason in offer.attend(RTZ, *INPUTS, out=out, **options)

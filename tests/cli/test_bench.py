@@ -108,6 +108,24 @@ def test_each_precision_has_a_row_even_where_routing_passes_it_over(monkeypatch)
     assert "wavepair fp8" not in rows
 
 
+@pytest.mark.parametrize("packing", ["varlen", "page_size=16"])
+def test_packed_shapes_run_beside_aiter_and_sdpa(aiter, packing):
+    rows = by_name(measured(f"2x2x40,kv_heads=1,causal,{packing}")[1])
+    assert all(rows[name]["error"] < 3e-3 for name in ("wavepair", "aiter v3", "sdpa by sequence"))
+    assert ("aiter v3 in vllm" in rows) == (
+        packing == "varlen"
+    )  # its paged kernel has one rounding
+
+
+def test_a_density_has_rows_beside_the_dense_ones(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    here = Machine(Chip("cpu"), "", 0, {})
+    workload = bench.measure(workloads.parse("1x1x600,density=0.25", here.chip), here, 0.001)
+    dense, sdpa, sparse = workload["results"]
+    assert (sparse["name"], sparse["density"]) == ("wavepair density=0.25", 0.25)
+    assert sparse["error"] > 0.1 > dense["error"] + sdpa["error"] and workload["problems"] == []
+
+
 def test_a_ruinous_error_is_a_problem(monkeypatch, command, tmp_path):
     """A bias that all keys share costs FP8 its mantissa, unless the keys are smoothed."""
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
@@ -199,7 +217,10 @@ def test_a_models_name_takes_options():
         (["1x4x64,kv_heads=3"], "4 heads, which is not a multiple of k's 3"),
         (["1x2x64,mxfp6"], "in every precision"),
         (["1x2x64,fp8,int8"], "names both fp8 and int8"),
-        (["1x2x64,varlen"], "takes none of varlen"),
+        (["1x2x64,fp8_cache"], "takes none of"),
+        (["1x2x64,density=2"], "density takes a number in (0, 1]"),
+        (["1x2x64,density=.5,causal"], "not with causal"),
+        (["1x2x64", "--max-error=5%"], "--max-error needs a recording"),
         (["--plot=plot.gif"], "must end in one of"),
         (["--plot=absent/plot.png"], "there is no folder absent"),
         (["--tensors=absent.pt"], "cannot read tensors from absent.pt"),

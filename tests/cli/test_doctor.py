@@ -70,7 +70,8 @@ def test_a_plugin_left_out_and_an_untested_version_are_shown(command, monkeypatc
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     status, report, _ = command("doctor", "--json")
     assert status == 1 and report["problems"] == ["vLLM: VLLM_PLUGINS=other leaves wavepair out"]
-    assert [plugin["status"] for plugin in report["plugins"]] == ["found", "found", "failed"]
+    statuses = [plugin["status"] for plugin in report["plugins"]]
+    assert statuses[:3] == ["found", "found", "failed"] and len(statuses) == 4
     untested = {row["name"] for row in report["software"] if row["untested"]}
     assert "vllm" in untested and "sglang" not in untested
 

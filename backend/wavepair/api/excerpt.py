@@ -11,7 +11,7 @@ from wavepair.core.call import Call, Operands
 
 
 class Excerpt(NamedTuple):
-    """The sequence with the most scores. Its numbers are tensors of one element, on the device."""
+    """One sequence. Its numbers are tensors of one element, on the device."""
 
     call: Call
     operands: Operands
@@ -27,8 +27,8 @@ class Excerpt(NamedTuple):
     def queries(self, rows: Tensor, heads: slice) -> Tensor:
         return self._widened(self.rows_of(_bits(self.operands.q)[..., heads, :], rows), "q", heads)
 
-    def keys_and_values(self, keys: Tensor, kv_head: int) -> list[Tensor]:
-        """Each [keys, D]. A key past the sequence's end reads its last."""
+    def keys_and_values(self, keys: Tensor, heads: slice) -> list[Tensor]:
+        """Each [keys, heads, D]. A key past the sequence's end reads its last."""
         table, starts = self.operands.block_table, self.operands.cu_seqlens_k
         keys = keys.minimum(self.seqlen_k - 1).clamp(min=0)
         index: Sequence[Tensor]
@@ -37,9 +37,8 @@ class Excerpt(NamedTuple):
             index = table[self.sequence, keys // size], keys % size
         else:
             index = (self.sequence, keys) if starts is None else (starts[self.sequence] + keys,)
-        head = slice(kv_head, kv_head + 1)
         return [
-            self._widened(_bits(x)[..., head, :][tuple(index)], name, head)[:, 0]
+            self._widened(_bits(x)[..., heads, :][tuple(index)], name, heads)
             for name, x in zip("kv", self.operands[1:3], strict=True)
         ]
 
@@ -59,9 +58,14 @@ def lengths(call: Call, operands: Operands) -> tuple[Tensor, Tensor]:
 
 
 def largest(call: Call, operands: Operands) -> Excerpt:
+    """The sequence with the most scores."""
     queries, keys = lengths(call, operands)
     seen = keys if operands.key_mask is None else operands.key_mask.sum(1)
-    sequence = (queries * seen).argmax(0, keepdim=True)
+    return of(call, operands, (queries * seen).argmax(0, keepdim=True))
+
+
+def of(call: Call, operands: Operands, sequence: Tensor) -> Excerpt:
+    queries, keys = lengths(call, operands)
     return Excerpt(call, operands, sequence, queries[sequence], keys[sequence])
 
 
@@ -87,7 +91,7 @@ def attention(excerpt: Excerpt, rows: Tensor) -> Tensor:
     results = []
     with torch.autocast(rows.device.type, enabled=False):
         for head, (q, sink) in enumerate(zip(groups, sinks.split(call.group), strict=True)):
-            k, v = excerpt.keys_and_values(keys, head)
+            k, v = (x[:, 0] for x in excerpt.keys_and_values(keys, slice(head, head + 1)))
             scores = q @ k.T * call.scale
             if call.softcap:
                 scores = call.softcap * torch.tanh(scores / call.softcap)

@@ -44,22 +44,19 @@ def is_due(asked: Call, device: torch.device) -> bool:
 
 def demotes(request: Request, route: Route, result: Any) -> bool:
     """Judges a call's result, and says whether it must be made again in 16 bits."""
-    call, operands = route.served, request.operands(route.served, None)
-    layer, asked, name = site.current().layer, route.asked.precision.name, call.precision.name
+    layer, asked = site.current().layer, route.asked.precision.name
+    name, who = route.served.precision.name, f"layer {layer}" if layer else "a layer with no name"
     _checks[layer, asked] += 1
-    out = result[0] if call.return_lse else result
-    out = out.transpose(1, 2) if call.layout == "bhsd" else out
-    if call.sparse:  # skipping blocks has an error of its own, which 16 bits would not mend
-        dense = dispatcher.dispatch(dispatcher.decide(call._replace(density=1.0)), operands)
-        assert not isinstance(dense, str), dense
-        out = dense.out
-    found, limit = error(call, operands, out), RUINOUS_ERROR[bits(name)]
+    try:
+        found, limit = _error_of(request, route.served, result), RUINOUS_ERROR[bits(name)]
+    except torch.OutOfMemoryError:  # a server leaves little free
+        stats.warn_once(f"ACCURACY GUARD: no memory to check {who}, which stays in {name}")
+        return False
     if found <= limit:
         return False
     strict = settings.forced_path()
     stats.warn_once(
-        f"ACCURACY GUARD: {f'layer {layer}' if layer else 'a layer with no name'} errs by "
-        f"{found:.0%} in {name}, and the limit is {limit:.0%}; "
+        f"ACCURACY GUARD: {who} errs by {found:.0%} in {name}, and the limit is {limit:.0%}; "
         + (
             f"it stays in {name}, since WAVEPAIR_PATH runs what was asked for"
             if strict
@@ -69,6 +66,16 @@ def demotes(request: Request, route: Route, result: Any) -> bool:
     if not strict:
         _demoted.add((layer, asked))
     return not strict
+
+
+def _error_of(request: Request, call: Call, result: Any) -> float:
+    operands = request.operands(call, None)
+    if call.sparse:  # skipping blocks has an error of its own, which 16 bits would not mend
+        dense = dispatcher.dispatch(dispatcher.decide(call._replace(density=1.0)), operands)
+        assert not isinstance(dense, str), dense
+        return error(call, operands, dense.out)
+    out = result[0] if call.return_lse else result
+    return error(call, operands, out.transpose(1, 2) if call.layout == "bhsd" else out)
 
 
 @torch.no_grad()

@@ -57,7 +57,7 @@ class _Recorder:
         self.shapes: dict[tuple[Any, ...], Shape] = {}  # each bucket's first
         self.traffic: recording.Traffic = {}
         self.sampled: dict[Place, int] = {}  # the scores of the largest call considered
-        self.calls = self.steps = 0
+        self.calls = 0
         Finalize(None, self.save, exitpriority=1)  # unlike `atexit`, also in a forked worker
 
     @contextmanager
@@ -86,7 +86,7 @@ class _Recorder:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             stats.warn_once(f"recording into {self.folder}; the files hold your users' data")
         place = Place(where.layer, bool(where.cross), recording.stage_of(where.step))
-        self._count(shape, place, where.step[1] if where.step else 0)
+        self._count(shape, place)
         longest = max(zip(shape.seqlens_q, shape.seqlens_k, strict=True), key=_product)
         if _product(longest) >= _GROWTH * self.sampled.get(place, 0):
             self.sampled[place] = _product(longest)
@@ -97,9 +97,9 @@ class _Recorder:
             due, self.timer = self.timer, None
             if due:
                 due.cancel()
-                recording.write_calls(self.folder / self.name, self.traffic, self.calls, self.steps)
+                recording.write_calls(self.folder / self.name, self.traffic, self.calls)
 
-    def _count(self, shape: Shape, place: Place, steps: int) -> None:
+    def _count(self, shape: Shape, place: Place) -> None:
         with self.lock:
             bucket = shape.bucket(8)
             if bucket not in self.shapes and len(self.shapes) >= _FINE_SHAPES:
@@ -107,7 +107,7 @@ class _Recorder:
             first = self.shapes.setdefault(bucket, shape)
             counts = self.traffic.setdefault(first, {})
             counts[place] = counts.get(place, 0) + shape.work / first.work
-            self.calls, self.steps = self.calls + 1, max(self.steps, int(steps))
+            self.calls += 1
             if self.timer is None:  # a killed worker gets no chance to save
                 self.timer = threading.Timer(_SAVE_SECONDS, self.save)
                 self.timer.daemon = True
@@ -180,10 +180,10 @@ def _cut(part: excerpt.Excerpt, turn: int) -> dict[str, Tensor]:
     kv_heads = sorted((turn + n * call.kv_heads // count) % call.kv_heads for n in range(count))
     heads = [head * call.group + n for head in kv_heads for n in range(group)]
 
-    k, v = zip(*(part.keys_and_values(keys, head) for head in kv_heads), strict=True)
-    q = [part.queries(rows, slice(head, head + 1))[:, 0] for head in heads]
+    k, v = zip(*(part.keys_and_values(keys, slice(n, n + 1)) for n in kv_heads), strict=True)
+    q = [part.queries(rows, slice(n, n + 1)) for n in heads]
     tensors = {
-        name: torch.stack([x.to(dtype) for x in each], dim=1)[None]
+        name: torch.cat([x.to(dtype) for x in each], dim=1)[None]
         for name, each in zip("qkv", (q, k, v), strict=True)
     }
     if operands.key_mask is not None:

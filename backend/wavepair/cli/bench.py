@@ -7,7 +7,19 @@ from typing import Any
 import torch
 
 from wavepair import paths
-from wavepair.cli import captures, display, machine, ours, peers, plot, scoring, timing, workloads
+from wavepair.api import guard
+from wavepair.cli import (
+    captures,
+    display,
+    machine,
+    ours,
+    peers,
+    plot,
+    replay,
+    scoring,
+    timing,
+    workloads,
+)
 from wavepair.cli.machine import Machine
 from wavepair.cli.timing import Contender
 from wavepair.cli.worker import ChildError, Worker, one_line
@@ -20,9 +32,7 @@ from wavepair.dispatch import dispatcher, routing, samples, self_check
 Row = dict[str, Any]
 
 _SIMULATED_TOKENS = 512
-# By the bits of Q and K. On real activations 16 bits err by about 0.002, 8 or 6 by up to 0.07, and
-# 4 by 0.2.
-_RUINOUS_ERROR = {16: 0.02, 8: 0.2, 6: 0.2, 4: 0.4}
+_FEATURES = Feature.CAUSAL, Feature.GQA, Feature.VARLEN, Feature.PAGED, Feature.SPARSE
 # What each framework asks of AITER. SGLang's LLM runtime asks the same as vLLM.
 _HOST_ROUNDINGS = {"vllm": "rtna", "sglang diffusion": "rtz"}
 
@@ -30,26 +40,40 @@ _HOST_ROUNDINGS = {"vllm": "rtna", "sglang diffusion": "rtz"}
 def run(options: Namespace) -> dict[str, Any]:
     if options.plot:
         plot.check(options.plot)
+    folder = workloads.recording_among(options.shapes)
+    if folder and options.tensors:
+        raise ValueError("--tensors cannot be given beside a recording")
+    if options.max_error and not folder:
+        raise ValueError("--max-error needs a recording, which WAVEPAIR_RECORD=DIR makes")
     with Worker(options.time_limit) as worker:
         here = machine.inspect(worker)
         if not here.chip.compute_units:
             raise ValueError("bench needs a GPU; WAVEPAIR_SIMULATE=gfx942 compares errors without")
-        chosen, results, problems = _workloads(options, here), [], []
-        for workload in display.progress(chosen, (each.name for each in chosen)):
-            try:
-                result = worker.call(measure, workload, here, options.seconds)
-            except ChildError as error:
-                problems.append(f"{workload.name}: {error}")
-            else:
-                results.append(result)
-                problems += result.pop("problems")
-    report = {"machine": here.summary(), "workloads": results, "problems": problems}
-    if options.plot and results:
+        if folder:
+            report = replay.run(folder, options, here, worker)
+        else:
+            report = _on_shapes(_workloads(options, here), options.seconds or 3, here, worker)
+    if options.plot and (report.get("workloads") or report.get("layers")):
         try:
-            plot.save(report, options.plot)
+            (plot.save_layers if folder else plot.save)(report, options.plot)
         except OSError as error:  # the figures are still worth printing
-            problems.append(f"the plot was not saved: {error}")
+            report["problems"].append(f"the plot was not saved: {error}")
     return report
+
+
+def _on_shapes(
+    chosen: list[Workload], seconds: float, here: Machine, worker: Worker
+) -> dict[str, Any]:
+    results, problems = [], []
+    for workload in display.progress(chosen, (each.name for each in chosen)):
+        try:
+            result = worker.call(measure, workload, here, seconds)
+        except ChildError as error:
+            problems.append(f"{workload.name}: {error}")
+        else:
+            results.append(result)
+            problems += result.pop("problems")
+    return {"machine": here.summary(), "workloads": results, "problems": problems}
 
 
 def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]:
@@ -57,16 +81,17 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
     judge = scoring.judge(call, operands)
     rows, skipped, problems, contenders = [], {}, [], []
     for contender, row in _our_entries(call, operands, judge):
+        limit = guard.RUINOUS_ERROR[guard.bits(row["precision"])]
         if row["error"] is None:
             problems.append(f"{workload.name}: the output of {contender.name} is not finite")
-        elif row["error"] > (limit := _RUINOUS_ERROR[_bits(row["precision"])]):
+        elif row["density"] == 1 and row["error"] > limit:
             problems.append(
                 f"{workload.name}: the error of {contender.name} is {row['error']:.1%}, and above "
                 f"{limit:.0%} a result is ruined"
             )
         contenders.append(contender)
         rows.append(row)
-    for contender, precision, rounding in _peers(call, operands):
+    for contender, precision, rounding in _peers(call._replace(density=1.0), operands):
         try:
             error = judge(contender)
         except Exception as refusal:  # each library declines in its own way
@@ -87,13 +112,16 @@ def measure(workload: Workload, here: Machine, seconds: float) -> dict[str, Any]
         "shape": {key: getattr(call, key.replace("len_", "seqlen_")) for key in shape},
         "dtype": dtype_name(call.dtype),
         "rounding": call.rounding,
-        "results": sorted(rows, key=lambda row: -_bits(row["precision"])),
+        "packing": "paged" if call.page_size else "varlen" if call.varlen else "dense",
+        "results": sorted(rows, key=lambda row: (-row["density"], -guard.bits(row["precision"]))),
         "skipped": skipped,
         "problems": problems,
     }
 
 
 def render(report: dict[str, Any]) -> str:
+    if "recording" in report:
+        return replay.render(report)
     summary = report["machine"]
     versions = ", ".join(f"{name} {v}" for name, v in summary["versions"].items() if v)
     blocks = [f"{machine.headline(summary)}\n{versions}"]
@@ -111,15 +139,20 @@ def render(report: dict[str, Any]) -> str:
     return "\n\n".join(blocks)
 
 
+def checked(name: str, here: Machine, rounding: str) -> Workload:
+    workload = workloads.parse(name, here.chip, rounding)
+    call = workload.call
+    if call.lacks(*_FEATURES) or call.return_lse:
+        raise ValueError(
+            f"{name!r}: bench runs 16-bit inputs in every precision, so it takes none of "
+            f"{', '.join(workloads.REDUCED + workloads.CHECKED_ONLY)}"
+        )
+    return workload
+
+
 def _workloads(options: Namespace, here: Machine) -> list[Workload]:
     names = options.shapes or ([] if options.tensors else workloads.models())
-    chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
-    for name, call, _ in chosen:
-        if call.lacks(Feature.CAUSAL, Feature.GQA) or call.return_lse:
-            raise ValueError(
-                f"{name!r}: bench runs dense 16-bit inputs in every precision, so it takes none of "
-                f"varlen, page_size, {', '.join(workloads.REDUCED)}, fp8_cache and lse"
-            )
+    chosen = [checked(name, here, options.rounding) for name in names]
     if options.tensors:
         chosen += captures.read(options.tensors, options.layout, here.chip, options.rounding)
     return chosen
@@ -138,33 +171,39 @@ def _inputs(workload: Workload, here: Machine) -> tuple[Call, Operands]:
     return call, Operands(q[: call.batch, : call.seqlen_q, : call.heads], k, v)
 
 
+def _variants(call: Call) -> list[Call]:
+    """In each precision: dense, and then at the call's own density."""
+    densities = dict.fromkeys((1.0, call.density))
+    return [call.with_precision(x)._replace(density=d) for d in densities for x in PRECISIONS]
+
+
 def _our_entries(
     call: Call, operands: Operands, judge: scoring.Judge
 ) -> Iterator[tuple[Contender, Row]]:
     """What a call would run, and also our best kernel if routing passes over it."""
     forced = settings.forced_path()
-    for asked in map(call.with_precision, PRECISIONS):
-        name = f"wavepair {asked.precision.name}".removesuffix(" native")
+    for asked in _variants(call):
+        precision, density = asked.precision.name, asked.density
+        name = f"wavepair {precision}".removesuffix(" native")
+        name += f" density={density:g}" if asked.sparse else ""
         choice = dispatcher.explain(asked, forced)
-        as_asked = choice.path and choice.precision == asked.precision.name
-        if as_asked or not asked.precision.reduced:
+        as_asked = choice.path and (choice.precision, choice.density) == (precision, density)
+        if as_asked or not (asked.precision.reduced or asked.sparse):
             contender = ours.contender(name, asked, operands)
             error = judge(contender)
             choice = dispatcher.explain(asked, forced)  # a self-check may have just changed it
             rounding = _rounding(call, choice.path)
-            yield contender, _row(contender, choice.path, choice.precision, rounding, error)
+            row = _row(contender, choice.path, choice.precision, rounding, error, choice.density)
+            yield contender, row
 
-        own = [path for path in ("hip", "triton") if dispatcher.explain(asked, path).path]
-        if own and not forced and not (as_asked and choice.path == own[0]):
-            contender = ours.contender(f"{name} on {own[0]}", asked, operands, own[0])
+        own = ours.path_of(asked)
+        if own and not forced and not (as_asked and choice.path == own):
+            contender = ours.contender(f"{name} on {own}", asked, operands, own)
             try:
                 error = judge(contender)
             except dispatcher.UnsupportedCallError:  # `_disabled_kernels` reports it
                 continue
-            yield (
-                contender,
-                _row(contender, own[0], asked.precision.name, _rounding(call, own[0]), error),
-            )
+            yield contender, _row(contender, own, precision, _rounding(call, own), error, density)
 
 
 def _peers(call: Call, operands: Operands) -> Iterator[tuple[Contender, str, str | None]]:
@@ -185,15 +224,10 @@ def _disabled_kernels(call: Call) -> list[str]:
     reasons = (
         self_check.why_disabled(name, asked)
         for name in routing.order()
-        for asked in map(call.with_precision, PRECISIONS)
+        for asked in _variants(call)
         if not isinstance(paths.plan(name, asked), str)
     )
     return [one_line(reason) for reason in reasons if reason]
-
-
-def _bits(precision: str) -> int:
-    """Of Q and K. A reduced precision's name ends in them."""
-    return 16 if precision == "native" else int(precision[-1])
 
 
 def _rounding(call: Call, path: str | None) -> str | None:
@@ -210,9 +244,11 @@ def _row(
     precision: str,
     rounding: str | None,
     error: float | None,
+    density: float = 1.0,
 ) -> Row:
     facts = {"name": contender.name, "path": path, "precision": precision, "rounding": rounding}
-    return {**facts, "microseconds": None, "spread": None, "tflops": None, "error": error}
+    untimed = dict.fromkeys(("microseconds", "spread", "tflops"))
+    return {**facts, "density": density, **untimed, "error": error}
 
 
 def _cells(row: Row, baseline: Row) -> list[str]:

@@ -1,8 +1,11 @@
 """Check this machine: its GPU, the software versions, the plugins and every kernel."""
 
+import math
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from time import monotonic
 from typing import Any, NamedTuple
@@ -35,12 +38,17 @@ _PLUGINS = {
     "SGLang": _Plugin("sglang", "sglang.srt.plugins", "SGLANG_PLUGINS"),
     "SGLang diffusion": _Plugin("sglang", "sglang.multimodal_gen.plugins", "SGLANG_PLUGINS"),
     "vLLM": _Plugin("vllm", "vllm.general_plugins", "VLLM_PLUGINS"),
+    "vllm-omni": _Plugin("vllm-omni", "vllm_omni.general_plugins", "VLLM_PLUGINS"),
 }
 
 
 def run(options: Namespace) -> dict[str, Any]:
     with Worker(options.time_limit) as worker:
         here = machine.inspect(worker)
+    return examine(here, options.time_limit)
+
+
+def examine(here: Machine, time_limit: float, deadline: float = math.inf) -> dict[str, Any]:
     installed = here.versions | {
         name: machine.version(name) for name in integration.TESTED_VERSIONS
     }
@@ -50,7 +58,7 @@ def run(options: Namespace) -> dict[str, Any]:
         "software": [_software(name, version) for name, version in installed.items()],
         "plugins": [_plugin(name, plugin, installed) for name, plugin in _PLUGINS.items()],
         "tuning": _tuning(here),
-        "kernels": _kernels(here, options.time_limit),
+        "kernels": _kernels(here, partial(Worker, time_limit, deadline)),
     }
     findings = [*report["plugins"], report["tuning"], *report["kernels"]]
     failed = [each for each in findings if each["status"] == "failed"]
@@ -134,9 +142,9 @@ def _tuning(here: Machine) -> dict[str, Any]:
     return _finding("tuning file", "ok", detail)
 
 
-def _kernels(here: Machine, time_limit: float) -> list[dict[str, Any]]:
+def _kernels(here: Machine, new_worker: Callable[[], Worker]) -> list[dict[str, Any]]:
     findings, jobs = [], []
-    with Worker(time_limit) as worker:
+    with new_worker() as worker:
         for name in config.table("workloads")["checks"]:
             try:
                 found = worker.call(variants, name, here)
@@ -148,11 +156,11 @@ def _kernels(here: Machine, time_limit: float) -> list[dict[str, Any]]:
             else:
                 expected = name == "hip" and here.chip.arch in config.table("devices")
                 findings.append(_finding(name, "failed" if expected else "unused", found))
-    return [*_in_children(jobs, here, time_limit), *findings]
+    return [*_in_children(jobs, here, new_worker), *findings]
 
 
 def _in_children(
-    jobs: list[tuple[str, str, Call]], here: Machine, time_limit: float
+    jobs: list[tuple[str, str, Call]], here: Machine, new_worker: Callable[[], Worker]
 ) -> list[dict[str, Any]]:
     def check(worker: Worker, label: str, name: str, call: Call) -> dict[str, Any]:
         with worker:
@@ -164,7 +172,7 @@ def _in_children(
             return _finding(label, "failed", one_line(fault))
         return _finding(label, "ok", f"{seconds:.2f} s")
 
-    workers = [Worker(time_limit) for _ in jobs]
+    workers = [new_worker() for _ in jobs]
     pool = ThreadPoolExecutor(min(_MOST_CHILDREN, len(os.sched_getaffinity(0))))
     try:
         futures = [pool.submit(check, w, *job) for w, job in zip(workers, jobs, strict=True)]

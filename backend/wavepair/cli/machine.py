@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import wavepair
 from wavepair.cli.worker import ChildError, Worker
 from wavepair.core import devices, settings
 from wavepair.core.devices import Chip
@@ -40,7 +41,7 @@ def inspect(worker: Worker) -> Machine:
 
 def _inspect() -> Machine:
     versions = {
-        "wavepair": version("wavepair"),
+        "wavepair": wavepair.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "rocm": torch.version.hip,

@@ -5,9 +5,11 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from wavepair.cli import bench, doctor, machine, tune, workloads
+import wavepair
+from wavepair.cli import bench, doctor, report, tune, workloads
 from wavepair.cli.worker import ChildError
 from wavepair.core import settings
 from wavepair.core.call import LAYOUTS, ROUNDINGS
@@ -22,18 +24,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         settings.check()
         precision_policy.keep_16bit()
-        report = options.command.run(options)
+        found = options.command.run(options)
     except (ChildError, OSError, ValueError) as error:
         print(f"wavepair: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     if options.json:
-        _print(json.dumps(report, indent=2, allow_nan=False))
+        _print(json.dumps(found, indent=2, allow_nan=False))
     else:
-        problems = (f"PROBLEM: {problem}" for problem in report["problems"])
-        _print("\n".join([options.command.render(report), *problems]))
-    return 1 if report["problems"] else 0
+        problems = (f"PROBLEM: {problem}" for problem in found["problems"])
+        _print("\n".join([options.command.render(found), *problems]))
+    return 1 if found["problems"] else 0
 
 
 def _print(text: str) -> None:
@@ -45,11 +47,11 @@ def _print(text: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="wavepair", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=machine.version("wavepair") or "?")
-    commands = parser.add_subparsers(required=True, metavar="{doctor,bench,tune}")
+    parser.add_argument("--version", action="version", version=wavepair.__version__)
+    commands = parser.add_subparsers(required=True, metavar="{doctor,bench,tune,report}")
     parsers = {}
     # A first call into AITER compiles for minutes.
-    for command, time_limit in ((doctor, 300), (bench, 1200), (tune, 1200)):
+    for command, time_limit in ((doctor, 300), (bench, 1200), (tune, 1200), (report, 600)):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         each = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         each.set_defaults(command=command)
@@ -63,18 +65,18 @@ def _parser() -> argparse.ArgumentParser:
         )
         parsers[name] = each
 
-    for name, seconds in (("bench", 3), ("tune", 1)):
+    for name, seconds in (("bench", "3, or 1 for a recording"), ("tune", "1")):
         parsers[name].add_argument(
             "shapes",
             nargs="*",
             metavar="SHAPE",
-            help=f"{workloads.SYNTAX}, or one of: {', '.join(workloads.models())}",
+            help=f"{workloads.SYNTAX}; or the folder of a recording; or one of: "
+            f"{', '.join(workloads.models())}",
         )
         parsers[name].add_argument(
             "--seconds",
             type=_seconds,
-            default=seconds,
-            help="of timing for each contender on each shape (default: %(default)s)",
+            help=f"of timing for each contender on each shape (default: {seconds})",
         )
         parsers[name].add_argument(
             "--rounding",
@@ -87,9 +89,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--tensors", type=_path, metavar="FILE", help="captured q, k and v, in .pt or .safetensors")
     add("--layout", type=str.lower, choices=LAYOUTS, default="bshd", help="of the captured tensors")
     add("--plot", type=_path, metavar="FILE", help="draw speed and error; .png, .svg or .pdf")
+    add(
+        "--max-error",
+        type=_share,
+        metavar="ERROR",
+        help="as 0.05 or 5%%: print the fastest settings that keep each recorded layer within it",
+    )
     parsers["tune"].add_argument(
         "--output", type=_path, metavar="FILE", help="default: the tuning file that calls read"
     )
+    add = parsers["report"].add_argument
+    add("shapes", nargs="*", metavar="SHAPE", help="as for bench, in place of the usual ones")
+    add("--seconds", type=_seconds, help="of timing for each contender on each shape (default: 1)")
+    add("--minutes", type=_minutes, default=19, help="for all of it (default: %(default)s)")
+    add("--output", type=_path, default="wavepair-report.md", help="default: %(default)s")
     return parser
 
 
@@ -98,12 +111,24 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _seconds(text: str) -> float:
+def _share(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    with suppress(ValueError):
+        if 0 < (value := float(number) / (100 if "%" in text else 1)) < 1:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not an error between 0 and 1, as in 0.05 or 5%")
+
+
+def _minutes(text: str) -> float:
+    return _seconds(text, "minutes")
+
+
+def _seconds(text: str, unit: str = "seconds") -> float:
     try:
         if 0 < float(text) <= _MOST_SECONDS:
             return float(text)
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(
-        f"{text!r} is not a number of seconds above 0, up to {_MOST_SECONDS}"
+        f"{text!r} is not a number of {unit} above 0, up to {_MOST_SECONDS}"
     )

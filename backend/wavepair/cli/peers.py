@@ -3,16 +3,23 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module, metadata
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from wavepair.api import excerpt
+from wavepair.cli import ours
 from wavepair.cli.timing import Contender
-from wavepair.core.call import Call, Operands
+from wavepair.core.call import ROUNDINGS, Call, Feature, Operands, output_dtype
+from wavepair.dispatch import dispatcher
 from wavepair.paths import aiter
 
+STAND_IN = "(a stand-in)"
+_SDPA_FEATURES = (Feature.CAUSAL, Feature.GQA, Feature.KEY_MASK, Feature.VARLEN, Feature.PAGED)
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
@@ -28,6 +35,8 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
     def peer(name: str, function: Callable[..., Tensor], *extra: Any) -> Contender:
         return Contender(name, partial(function, call, *operands[:3], *extra))
 
+    if call.varlen:
+        return _packed(call, operands)
     # The unfused backend would need the whole score matrix.
     backends = {"sdpa": _FUSED}
     if call.chip.is_nvidia_gpu:
@@ -49,6 +58,61 @@ def installed(call: Call, operands: Operands) -> list[Peer]:
             Peer(peer("aiter v4 mxfp4/fp8", _aiter_v4, "MXFP4", None), "mxfp4"),
         ]
     return peers
+
+
+def stock(call: Call, operands: Operands, with_aiter: bool) -> Contender:
+    """What a framework runs for a recorded call, or failing that the nearest that runs here."""
+    if with_aiter and (theirs := _as_aiter_takes(call)):
+        return ours.contender(f"aiter, {call.rounding}", theirs, operands, "aiter")
+    if call.lacks(*_SDPA_FEATURES, *[Feature.FP8_INPUTS] * call.varlen):
+        return ours.contender(f"fp32 PyTorch {STAND_IN}", call, operands, "torch")
+    if call.varlen:
+        return Contender(f"sdpa by sequence {STAND_IN}", _by_sequence(call, operands))
+    name = f"sdpa {STAND_IN}" if with_aiter else "sdpa"
+    return Contender(name, partial(_masked_sdpa, call, *operands[:3], operands.key_mask))
+
+
+def _packed(call: Call, operands: Operands) -> list[Peer]:
+    fused = partial(sdpa_kernel, _FUSED)
+    peers = [Peer(Contender("sdpa by sequence", _by_sequence(call, operands), fused))]
+    if theirs := _as_aiter_takes(call):  # its varlen or its paged function
+        contender = ours.contender("aiter v3", theirs, operands, "aiter")
+        peers.append(Peer(contender, takes_rounding=not call.page_size))
+    return peers
+
+
+def _as_aiter_takes(call: Call) -> Call | None:
+    """Our adapter refuses a rounding that AITER's CK kernels ignore, but a framework runs them."""
+    options = (call._replace(rounding=each) for each in (call.rounding, *ROUNDINGS))
+    return next((each for each in options if dispatcher.explain(each, "aiter").path), None)
+
+
+def _by_sequence(call: Call, operands: Operands) -> Callable[[], Tensor]:
+    """Pages are gathered, and an FP8 cache widened, once and outside the timing."""
+    assert operands.cu_seqlens_q is not None
+    q, dtype, sequences = operands.q, output_dtype(call.dtype), []
+    for index, (start, end) in enumerate(pairwise(operands.cu_seqlens_q.tolist())):
+        part = excerpt.of(call, operands, torch.tensor([index], device=q.device))
+        keys = torch.arange(int(part.seqlen_k), device=q.device)
+        if start < end:
+            tensors = q[start:end], *part.keys_and_values(keys, slice(None))
+            sequences.append([x[None].to(dtype) for x in tensors])
+    return lambda: torch.cat([_masked_sdpa(call, q, k, v)[0] for q, k, v in sequences])
+
+
+def _masked_sdpa(call: Call, q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None = None) -> Tensor:
+    queries, keys = q.shape[1], k.shape[1]
+    if seen is None and (queries == keys or not call.causal):
+        return _sdpa(call._replace(seqlen_q=queries, seqlen_k=keys), q, k, v)
+    from torch.nn.attention.bias import causal_lower_right  # it takes seconds to import
+
+    mask: Tensor = causal_lower_right(queries, keys) if seen is None else seen[:, None, None]
+    if call.causal and seen is not None:
+        mask = mask & seen.new_ones(queries, keys).tril(keys - queries)
+    # With a mask, grouped heads would take SDPA's unfused backend.
+    k, v = (x.repeat_interleave(call.group, 2) if call.group > 1 else x for x in (k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, mask, scale=call.scale).transpose(1, 2)
 
 
 def has_flash_attention_4() -> bool:

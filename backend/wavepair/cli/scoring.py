@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wavepair.api import excerpt
 from wavepair.cli.timing import Contender
 from wavepair.core.call import Call, Operands
 from wavepair.dispatch import accuracy
@@ -19,7 +20,13 @@ _JUDGED_ROWS = 64  # at the start, the middle and the end
 
 
 def judge(call: Call, operands: Operands) -> Judge:
-    """Runs a contender and gives its error against float64."""
+    """Runs a contender and gives its error against float64, or for a packed call fp32."""
+    if call.varlen:
+        part = excerpt.largest(call, operands)
+        rows = excerpt.spread_rows(part, 3 * _JUDGED_ROWS)
+        assert operands.cu_seqlens_q is not None
+        index = operands.cu_seqlens_q[part.sequence] + rows
+        return partial(_error, [(index, excerpt.attention(part, rows))])
     return partial(_error, _exact_patches(call, operands))
 
 
@@ -44,7 +51,7 @@ def _exact_patches(call: Call, operands: Operands) -> list[tuple[Any, Tensor]]:
         index = slice(-1, None), slice(first, first + rows), heads
         k, v = (x[-1:, :keys, kv_heads] for x in operands[1:3])
         sizes = {"seqlen_q": rows, "seqlen_k": keys, "heads": len(heads), "kv_heads": len(heads)}
-        part = call._replace(batch=1, **sizes)  # type: ignore[arg-type]
+        part = call._replace(batch=1, density=1.0, **sizes)  # type: ignore[arg-type]
         patches.append((index, accuracy.exact(part, Operands(operands.q[index], k, v)).out))
     return patches
 

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wavepair.cli import display, machine, ours, timing, workloads
+from wavepair.cli import display, machine, ours, timing, traffic, workloads
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, Worker, one_line
-from wavepair.core import config, settings
+from wavepair.core import config, recording, settings
 from wavepair.core.call import Call
+from wavepair.core.recording import Shape
 from wavepair.dispatch import dispatcher, routing, samples, tuning, tuning_file
 from wavepair.dispatch.tuning_file import Route, Tuning
+from wavepair.paths.aiter import limits
 from wavepair.paths.torch import sdpa_serves
 
 # A lead below this is within the noise, and is not worth a change of numerics.
@@ -40,9 +42,9 @@ def run(options: Namespace) -> dict[str, Any]:
         notes |= {name: version for name, version in here.versions.items() if version}
 
         results, problems = [], []
-        for name, call, _ in display.progress(chosen, (each.name for each in chosen)):
+        for name, call, _, recorded in display.progress(chosen, (each.name for each in chosen)):
             try:
-                measurement = worker.call(measure, call, here, options.seconds)
+                measurement = worker.call(measure, call, here, options.seconds or 1, recorded)
             except ChildError as error:
                 problems.append(f"{name}: {error}")
                 continue
@@ -65,7 +67,9 @@ def run(options: Namespace) -> dict[str, Any]:
     }
 
 
-def measure(call: Call, here: Machine, seconds: float) -> Measurement:
+def measure(
+    call: Call, here: Machine, seconds: float, recorded: Shape | None = None
+) -> Measurement:
     """Times the paths that accept the call, if there are two."""
     with ours.setting("WAVEPAIR_TUNING", "off"):
         shipped = dispatcher.explain(call, None).path
@@ -74,7 +78,8 @@ def measure(call: Call, here: Machine, seconds: float) -> Measurement:
     names = [name for name in names if dispatcher.explain(call, name).path]
     if len(names) < 2:
         return Measurement({}, shipped, {})
-    operands = samples.operands(call, here.device)
+    device = here.device
+    operands = traffic.operands(recorded, device) if recorded else samples.operands(call, device)
     contenders, failures = [], {}
     for name in names:
         contender = ours.contender(name, call, operands, name)
@@ -118,15 +123,34 @@ def render(report: dict[str, Any]) -> str:
 
 
 def _workloads(options: Namespace, here: Machine) -> list[workloads.Workload]:
+    if folder := workloads.recording_among(options.shapes):
+        return _recorded(folder, here, options.rounding)
     sweep = config.table("workloads")["sweep"]
     shapes = workloads.in_each_precision(sweep["shapes"])
     swept = [shape.format(length) for shape in shapes for length in sweep["lengths"]]
     names = options.shapes or [*workloads.models(), *swept]
     chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]
-    for name, call, _ in chosen:
+    for name, call, *_ in chosen:
         if call.return_lse or not tuning.route_of(call):
-            raise ValueError(f"{name!r}: a route has no place for lse or fp8_cache")
+            raise ValueError(
+                f"{name!r}: a route has no place for lse or fp8_cache, a mask or a density"
+            )
     return chosen
+
+
+def _recorded(folder: Path, here: Machine, rounding: str) -> list[workloads.Workload]:
+    """In the rounding that the framework asks of AITER, whose routes a plugin's calls try first."""
+    found = []
+    for shape in traffic.merged(recording.read(folder).traffic):
+        call = traffic.call_of(shape, here.chip)._replace(return_lse=False)
+        theirs = call._replace(rounding=shape.kind.stock or rounding)
+        # AITER's CK kernels have no choice of rounding, and compete under ours.
+        call = theirs if not shape.kind.stock or limits.uses_assembly(theirs) else call
+        if tuning.route_of(call):
+            found.append(workloads.Workload(traffic.name_of(shape), call, recorded=shape))
+    if not found:
+        raise ValueError(f"{folder} has only calls for which a route has no place, such as windows")
+    return found
 
 
 def _destination(output: Path | None, here: Machine) -> Path:

@@ -1,5 +1,6 @@
 """Runs functions in a child process, so that a GPU's fault or hang is reported, not suffered."""
 
+import math
 import multiprocessing
 import os
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.util import get_temp_dir
+from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,8 +31,9 @@ class ChildError(RuntimeError):
 class Worker:
     """One child for call after call. A failure ends it, and the next call starts another."""
 
-    def __init__(self, time_limit: float) -> None:
-        self._time_limit = time_limit
+    def __init__(self, time_limit: float, deadline: float = math.inf) -> None:
+        """`time_limit` is for each call. None goes on past `deadline`, a time by `monotonic`."""
+        self._time_limit, self._deadline = time_limit, deadline
         self._child: Any = None
 
     def __enter__(self) -> "Worker":
@@ -40,14 +43,16 @@ class Worker:
         self._stop()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if (time_limit := min(self._time_limit, self._deadline - monotonic())) <= 0:
+            raise ChildError("time ran out before its turn")
         if self._child is None:
             self._start()
         try:
             self._pipe.send((function, arguments))
-            if self._pipe.poll(self._time_limit):
+            if self._pipe.poll(time_limit):
                 failure, result = self._pipe.recv()
             else:
-                failure = f"no answer within {self._time_limit:g} s"
+                failure = f"no answer within {time_limit:g} s"
         except (EOFError, OSError):
             failure = self._last_words()
         if failure:
@@ -114,6 +119,7 @@ def _serve(pipe: Connection, environment: dict[str, str], log: str, sockets: str
     watcher.start()
     os.environ.clear()
     os.environ.update(environment)
+    os.environ.pop("WAVEPAIR_RECORD", None)  # a command's calls are nobody's traffic
     # Drivers and libraries print on both streams, which would spoil `--json`.
     with open(log, "a") as file:
         for descriptor in (1, 2):

@@ -7,17 +7,16 @@ sample-*.safetensors   one for each layer and stage of denoising, shared by the 
 import hashlib
 import json
 import math
-import os
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
 
+from wavepair.core import files
 from wavepair.core.call import FP8_DTYPES, ROUNDINGS, TOKEN_LIMIT, dtype_name
 
 FORMAT = 1
@@ -88,7 +87,6 @@ Traffic = dict[Shape, dict[Place, float]]
 class Recording(NamedTuple):
     traffic: Traffic
     calls: int
-    steps: int  # the most that a denoising had, or 0
     samples: dict[Path, Sample]
 
 
@@ -96,48 +94,44 @@ def stage_of(step: tuple[int, int] | None) -> str:
     if step is None:
         return ""
     number, total = step
-    edge = steps_in_a_stage(total)
+    edge = -(-total // 5)  # as `first_steps=20%` rounds
     return "first" if number < edge else "last" if number >= total - edge else "middle"
-
-
-def steps_in_a_stage(total: int) -> int:
-    """Of the first, and of the last."""
-    return -(-total // 5)
 
 
 def sample_path(folder: Path, place: Place) -> Path:
     return folder / f"sample-{hashlib.sha256(repr(place).encode()).hexdigest()[:16]}.safetensors"
 
 
-def write_calls(path: Path, traffic: Traffic, calls: int, steps: int) -> None:
+def write_calls(path: Path, traffic: Traffic, calls: int) -> None:
     places = {place: None for counts in traffic.values() for place in counts}
     numbers = {place: number for number, place in enumerate(places)}
     shapes = [
         {"shape": _plain(shape), "counts": [[numbers[x], round(n, 4)] for x, n in counts.items()]}
         for shape, counts in traffic.items()
     ]
-    body = {"calls": calls, "steps": steps, "places": list(map(_plain, places)), "shapes": shapes}
-    _replace(path, json.dumps({_MAGIC: FORMAT, **body}).encode())
+    body = {"calls": calls, "places": list(map(_plain, places)), "shapes": shapes}
+    files.replace(path, json.dumps({_MAGIC: FORMAT, **body}).encode())
 
 
 def write_sample(folder: Path, sample: Sample, tensors: dict[str, Tensor]) -> None:
     from safetensors.torch import save
 
     header = {_MAGIC: FORMAT, "sample": _plain(sample), "crc32": _checksum(sample, tensors)}
-    _replace(sample_path(folder, sample.place), save(tensors, {"wavepair": json.dumps(header)}))
+    files.replace(
+        sample_path(folder, sample.place), save(tensors, {"wavepair": json.dumps(header)})
+    )
 
 
 def read(folder: Path) -> Recording:
     """Every process's calls, and the samples' headers."""
-    if not (files := sorted(folder.glob("calls-*.json"))):
+    if not (found := sorted(folder.glob("calls-*.json"))):
         raise ValueError(f"{folder} has no calls-*.json, so WAVEPAIR_RECORD recorded nothing there")
     traffic: Traffic = {}
-    calls = steps = 0
-    for path in files:
+    calls = 0
+    for path in found:
         with _reading(path):
             body = _versioned(json.loads(path.read_bytes()))
             calls += _natural(body["calls"])
-            steps = max(steps, _natural(body["steps"]))
             places = [_typed(Place, each) for each in body["places"]]
             for entry in body["shapes"]:
                 counts = traffic.setdefault(_typed(Shape, entry["shape"]), {})
@@ -148,7 +142,7 @@ def read(folder: Path) -> Recording:
                 _require(bool(counts), "a shape has no count")
             _require(bool(body["shapes"]), "it has no shape")
     samples = {path: read_header(path) for path in sorted(folder.glob("sample-*.safetensors"))}
-    return Recording(traffic, calls, steps, samples)
+    return Recording(traffic, calls, samples)
 
 
 def read_header(path: Path) -> Sample:
@@ -219,6 +213,8 @@ def _typed(record: type[T], given: Any) -> T:
             _require(type(value) is hint and _RANGES.get(name, _any)(value), f"{name} is {value!r}")
         values.append(value)
     result: Any = record(*values)
+    if record is Kind:
+        _require(result.heads % result.kv_heads == 0, "the KV heads do not divide the heads")
     if record is Shape:
         _require(len(result.seqlens_q) == len(result.seqlens_k), "its lengths are not in pairs")
         _require(result.work > 0, "a shape is empty")
@@ -232,6 +228,9 @@ def _any(value: Any) -> bool:
 _RANGES: dict[str, Callable[[Any], bool]] = {
     "stage": STAGES.__contains__,
     "stock": ("", *ROUNDINGS).__contains__,
+    "scale": math.isfinite,
+    "softcap": lambda cap: 0 <= cap < math.inf,
+    **dict.fromkeys(("window_left", "window_right"), range(-1, TOKEN_LIMIT).__contains__),
     "page_size": range(TOKEN_LIMIT).__contains__,
     **dict.fromkeys(("dtype", "kv_dtype"), DTYPES.__contains__),
     **dict.fromkeys(
@@ -256,15 +255,3 @@ def _checksum(sample: Sample, tensors: dict[str, Tensor]) -> int:
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].view(torch.uint8).numpy().data, crc)
     return crc
-
-
-def _replace(path: Path, contents: bytes) -> None:
-    """Whole or not at all, since servers kill their workers. Only its owner may read it."""
-    descriptor, partial = tempfile.mkstemp(".partial", ".", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(contents)
-        os.replace(partial, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
