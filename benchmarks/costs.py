@@ -62,6 +62,8 @@ def variants() -> dict[str, Callable[[], Terms]]:
     """How to fit each."""
     fits: dict[str, Callable[[], Terms]] = {}
     for kernel in manifest.kernels():
+        if kernel.role == "sparse" or "sparse" in kernel.features:
+            continue  # a listed loop has the costs of the dense one
         fit = _fit_ours if kernel.role == "attention" else _fit_pass
         fits.setdefault(cost.variant(kernel), partial(fit, kernel))
     for arch in aiter_cost.BLOCK_KEYS:

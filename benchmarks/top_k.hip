@@ -13,7 +13,7 @@ DEVICE void choose(const float* scores, u32* chosen, u32 n, u32 k, auto find_cut
   const auto key_at = [&](u32 i) { return rank_key(((const Global<float>*)scores)[row * n + i]); };
   Cut cut = find_cut(key_at, scratch[wave_id()]);
   u32 count = 0;
-  for_each_key(key_at, 0, n, [&](u32 index, u32 key) {
+  for_each(key_at, 0, n, [&](u32 index, u32 key) {
     const bool taken = cut.takes(key);
     if (taken) ((Global<u32>*)chosen)[row * k + count + lanes_below(ballot(taken))] = index;
     count += count_lanes(ballot(taken));

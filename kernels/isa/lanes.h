@@ -63,6 +63,8 @@ DEVICE u32 prefix_sum(u32 value) {
   return value + dpp<kLane31, 0b1100>(value);
 }
 
+DEVICE u32 wave_sum(u32 value) { return readlane(prefix_sum(value), kLanes - 1); }
+
 // ds_add_u32. Integer sums do not depend on the order in which lanes and waves arrive.
 DEVICE void add_in_lds(u32& sum, u32 value) {
   __scoped_atomic_fetch_add(&sum, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);

@@ -48,7 +48,7 @@ DEVICE Cut bitonic_top_k(auto key_at, u32 n, u32 k, u32* waiting) {
       if (i == last) kth = readlane(best[i], (k - 1) % kLanes);
     }
   };
-  for_each_key(key_at, 0, n, [&](u32, u32 key) {
+  for_each(key_at, 0, n, [&](u32, u32 key) {
     const u64 better = ballot(key > kth);
     if (key > kth) waiting[count + lanes_below(better)] = key;
     count += count_lanes(better);

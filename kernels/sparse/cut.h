@@ -31,18 +31,19 @@ struct Cut {
   DEVICE void skip(u32 tied) { ties -= min(ties, tied); }
 };
 
-// Calls visit(index, key) for keys first to end of a row, in order and with all lanes active. Past
-// the end the key is 0. Several loads are in flight at once.
+// Calls visit(index, item) for items first to end of a row, in order and with all lanes active.
+// Past the end the item is 0. Several loads are in flight at once.
 template <int kDepth = 4>
-DEVICE void for_each_key(auto key_at, u32 first, u32 end, auto visit) {
+DEVICE void for_each(auto item_at, u32 first, u32 end, auto visit) {
   const u32 lane = lane_id();
   for (u32 start = first; start < end; start += kDepth * kLanes) {
-    u32 keys[kDepth];
-    UNROLL for (int i = 0; i < kDepth; ++i) keys[i] =
-        key_at(min(start + i * kLanes + lane, end - 1));
+    decltype(item_at(0)) items[kDepth];
+    UNROLL for (int i = 0; i < kDepth; ++i) {
+      items[i] = item_at(min(start + i * kLanes + lane, end - 1));
+    }
     UNROLL for (int i = 0; i < kDepth; ++i) {
       const u32 index = start + i * kLanes + lane;
-      if (start + i * kLanes < end) visit(index, index < end ? keys[i] : 0);
+      if (start + i * kLanes < end) visit(index, index < end ? items[i] : 0);
     }
   }
 }

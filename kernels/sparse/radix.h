@@ -16,7 +16,7 @@ struct alignas(16) Histogram {
   DEVICE u32x4& of_lane() { return ((u32x4*)bins)[thread_id() % kLanes]; }
 };
 
-// Starts as {0, k}. After the last step it is the cut.
+// Starts as {0, k}, and ends as the cut.
 struct RadixSearch : Cut {
   DEVICE static u32 shift(u32 step) { return 24 - 8 * step; }
   DEVICE static u32 bin(u32 key, u32 step) { return ~key >> shift(step) & 0xff; }
@@ -26,33 +26,77 @@ struct RadixSearch : Cut {
     if (own && matches) add_in_lds(histogram.bins[bin(own, step)], 1);
   }
 
-  // `counts` are the lane's bins of the whole row's histogram.
-  DEVICE void narrow(u32x4 counts, u32 step) {
+  // `counts` are the lane's bins of the whole row's histogram. Returns whether the cut is known:
+  // once all the keys of a bin are wanted, their other bytes do not matter.
+  DEVICE bool narrow(u32x4 counts, u32 step) {
     const u32 sum = counts[0] + counts[1] + counts[2] + counts[3], through = prefix_sum(sum);
-    u32 before = through - sum, bin = 4 * lane_id();
-    UNROLL for (int i = 0; i < 3; ++i) {
-      const bool is_later = bin % 4 == i && before + counts[i] < ties;
-      before += is_later ? counts[i] : 0;
+    u32 before = through - sum, bin = 4 * lane_id(), count = counts[0];
+    UNROLL for (int i = 1; i < 4; ++i) {
+      const bool is_later = before + count < ties;
+      before += is_later ? count : 0;
+      count = is_later ? counts[i] : count;
       bin += is_later;
     }
     const u32 holder = first_lane(ballot(through >= ties) | 1ull << (kLanes - 1));
     key |= (kBins - 1 - readlane(bin, holder)) << shift(step);
     ties -= readlane(before, holder);
+    if (ties != readlane(count, holder)) return step == kRadixSteps - 1;
+    key = max(key, 1u);  // 0 is padding
+    return true;
   }
 };
 
-// For 1 <= k <= n, by one wave.
+// The waves that share a row: one, or a whole workgroup. Each takes a run of it.
+template <int kWaves>
+struct Team {
+  DEVICE static u32 wave() { return kWaves > 1 ? wave_id() : 0; }
+  DEVICE static void sync() { kWaves > 1 ? barrier() : sync_lanes(); }
+
+  DEVICE explicit Team(u32 n) {
+    const u32 share = (n + kWaves * kLanes - 1) / (kWaves * kLanes) * kLanes;
+    first = min(wave() * share, n);
+    end = min(first + share, n);
+  }
+
+  DEVICE Team(u32 first, u32 end) : first(first), end(end) {}
+
+  // Moves the cut on to this wave's run, and returns how many keys the earlier runs take.
+  DEVICE u32 skip_earlier_waves(Cut& cut, auto key_at) const {
+    if constexpr (kWaves == 1) return 0;
+    __attribute__((shared)) static u32x2 counts[kWaves];
+    u32x2 own = 0;
+    for_each(key_at, first, end, [&](u32, u32 key) {
+      own += {count_lanes(ballot(key > cut.key)), count_lanes(ballot(key == cut.key))};
+    });
+    const u32 lane = lane_id();
+    if (lane == 0) counts[wave()] = own;
+    barrier();
+    const u32x2 each = lane < wave() ? counts[lane] : 0;
+    const u32 tied = min(wave_sum(each[1]), cut.ties);
+    cut.skip(tied);
+    return wave_sum(each[0]) + tied;
+  }
+
+  u32 first;
+  u32 end;
+};
+
+// For 1 <= k <= n.
+template <int kWaves = 1>
 DEVICE Cut radix_top_k(auto key_at, u32 n, u32 k, Histogram& histogram) {
+  const Team<kWaves> team(n);
   RadixSearch search{{0, k}};
 #pragma nounroll
-  for (u32 step = 0; step < kRadixSteps; ++step) {
-    histogram.of_lane() = 0;
-    sync_lanes();
-    for_each_key(key_at, 0, n, [&](u32, u32 key) { search.count(histogram, step, key); });
-    sync_lanes();
-    search.narrow(histogram.of_lane(), step);
+  for (u32 step = 0;; ++step) {
+    if (team.wave() == 0) histogram.of_lane() = 0;
+    team.sync();
+    for_each(key_at, team.first, team.end,
+             [&](u32, u32 key) { search.count(histogram, step, key); });
+    team.sync();
+    const u32x4 counts = histogram.of_lane();
+    team.sync();
+    if (search.narrow(counts, step)) return search;
   }
-  return search;
 }
 
 }  // namespace wavepair

@@ -33,7 +33,8 @@ def test_a_call_that_asks_for_a_kernels_attributes_gets_it(kernel):
 
 def test_no_compiled_kernel_is_out_of_reach():
     reached = {x for kernel in ATTENTION for kernels in selections(kernel) for x in kernels if x}
-    assert [kernel.name for kernel in manifest.kernels() if kernel not in reached] == []
+    unreached = [kernel for kernel in manifest.kernels() if kernel not in reached]
+    assert [x.name for x in unreached if x.role != "sparse"] == []  # test_sparse.py has those
 
 
 @pytest.mark.parametrize("rounding", ["rtna", "rtz"])

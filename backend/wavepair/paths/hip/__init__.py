@@ -4,6 +4,7 @@ manifest    which kernels serve a call      planner    the plan that runs them
 tiles       the call's tiles of queries     program    its launches, for one layout of the tensors
 schedule    their order and KV splits       params     a launch's argument
 cost        modelled cycles; aiter_cost     runtime    the HIP calls; simulated stands in for them
+sparse      the same for a density below 1
 """
 
 from dataclasses import replace
@@ -11,7 +12,7 @@ from dataclasses import replace
 from wavepair.core.call import Call
 from wavepair.core.devices import Chip
 from wavepair.core.plan import Refusal
-from wavepair.paths.hip import manifest, planner, runtime, simulated
+from wavepair.paths.hip import manifest, planner, runtime, simulated, sparse
 
 features = manifest.all_features()
 
@@ -27,8 +28,10 @@ def plan(call: Call) -> planner.HipPlan | Refusal:
     if isinstance(kernels, Refusal):
         return kernels
     refusal = planner.check(kernels, call)
+    if call.sparse:
+        refusal = refusal or sparse.check(kernels, call)
     refusal = refusal or (simulated if call.chip.simulated else runtime).why_not()
-    return refusal or planner.HipPlan(kernels, call)
+    return refusal or (sparse.SparsePlan if call.sparse else planner.HipPlan)(kernels, call)
 
 
 def kernel_name(call: Call) -> str:
@@ -40,5 +43,7 @@ def kernel_name(call: Call) -> str:
 def trials(sample: Call) -> list[Call]:
     """One compute unit takes every tile whole. Many split long rows, which are then combined."""
     one, many = (replace(sample.chip, compute_units=units) for units in (1, 64))
+    if sample.sparse:  # which never splits a tile
+        return [sample._replace(chip=one, batch=1)]
     long_rows = sample._replace(chip=many, batch=1, seqlen_q=29, seqlen_k=2099)
     return [sample._replace(chip=one), long_rows]

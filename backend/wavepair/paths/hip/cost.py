@@ -51,6 +51,32 @@ class PassCosts(NamedTuple):
         return self.launch + self.row * rows / units + self.step * steps
 
 
+class SparseWork(NamedTuple):
+    """What the time of a sparse call's passes grows with."""
+
+    levels: int  # of the deeper tree, each a launch
+    longest: int  # tokens of a head, which one workgroup halves first
+    tokens: int  # queries and keys, of all heads
+    projections: int  # those, times the levels of their tree
+    scores: int  # sampled rows times blocks
+
+
+class SparseCosts(NamedTuple):
+    """In cycles: once, and then for each of `SparseWork`. The last three are shared by the CUs."""
+
+    launch: float = 400000
+    level: float = 25000
+    longest: float = 8
+    token: float = 100
+    projection: float = 14
+    score: float = 0.35
+
+    def total(self, work: SparseWork, units: int) -> float:
+        shared = self.token * work.tokens + self.projection * work.projections
+        shared += self.score * work.scores
+        return self.launch + self.level * work.levels + self.longest * work.longest + shared / units
+
+
 def variant(kernel: Kernel) -> str:
     """Its key among the recorded costs, made of the attributes that change its speed."""
     words = [kernel.code_object.arch, kernel.role]
@@ -78,6 +104,11 @@ def of_attention(kernel: Kernel) -> AttentionCosts:
     rate = _FLOPS_PER_CYCLE[kernel.code_object.arch] * (1 if kernel.qk in _16_BIT else 2)
     block = flops / rate / _USUALLY_BUSY
     return AttentionCosts(block, block)
+
+
+@cache
+def of_sparse_passes(arch: str) -> SparseCosts:
+    return SparseCosts(**recorded(f"{arch} sparse") or {})
 
 
 @cache

@@ -1,7 +1,7 @@
 """The plan of a call on the HIP kernels. The GPU and the simulator run the same one."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,8 +24,6 @@ _FLOAT32 = torch.finfo(torch.float32)
 def check(kernels: Kernels, call: Call) -> Refusal | None:
     """Why these kernels cannot serve the call after all, if they cannot."""
     kernel = kernels.attention
-    if call.sparse:
-        return "no support for density"
     for each in {each.code_object for each in kernels if each}:
         if not each.exists:
             return f"{each.path.name} is missing; reinstall wavepair to build it"
@@ -61,12 +59,19 @@ def _why_pass_is_too_slow(kernels: Kernels, call: Call) -> Refusal | None:
     return None
 
 
+class Launches(Protocol):
+    """A program: its templates bind to the operands, the LSE, and a tensor for each workspace."""
+
+    templates: list[params.Template]
+    workspace: list[int]
+
+
 class HipPlan:
     def __init__(self, kernels: Kernels, call: Call) -> None:
         self.kernels, self.kernel, self.call = kernels, kernels.attention.name, call
         self._runtime = simulated if call.chip.simulated else runtime
         self._grids: dict[Call, schedule.Grid] = {}
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, Launches] = {}
 
     @property
     def cycles(self) -> float:
@@ -126,14 +131,16 @@ class HipPlan:
             tensors.append(q.new_empty(size // 4, dtype=torch.float32) if size else None)
         return [template.bind(tensors) for template in known.templates], Result(tensors[3], lse)
 
-    def _program(self, operands: Operands) -> Program:
+    def _program(self, operands: Operands) -> Launches:
         layout = _layout([*operands], operands.block_table)
         if (known := self._programs.get(layout)) is None:
             if len(self._programs) >= _MAX_PROGRAMS:
                 self._programs.clear()
-            known = Program(self.kernels, self.call, operands, self._grid_of)
-            self._programs[layout] = known
+            known = self._programs[layout] = self._new_program(operands)
         return known
+
+    def _new_program(self, operands: Operands) -> Launches:
+        return Program(self.kernels, self.call, operands, self._grid_of)
 
     def _grid_of(self, call: Call) -> schedule.Grid:
         """For the planned call, or for the share of it that one gather takes."""

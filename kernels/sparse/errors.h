@@ -1,0 +1,213 @@
+// The pass that estimates the squared error if a tile takes a block's mean in its place:
+//
+//   m = q . mean(K)     s = q^2 . variance(K)     p = softmax over blocks of m + min(s / 2,
+//   kMaxGap) error = variance(V) * the sum over sampled rows of p^2 s
+#pragma once
+
+#include "sparse/params.h"
+
+#include "isa/memory.h"
+#include "sparse/cut.h"
+#include "sparse/mma.h"
+
+namespace wavepair {
+
+// A wave takes a tile, 64 sampled rows at a time. It goes over the blocks twice, since the
+// softmax's denominator must be known first. A workgroup's tiles are of one head, and share its
+// means in LDS.
+template <class Half, int kHeadDim>
+class Errors {
+  static constexpr int kWaves = 8, kRowTiles = 4, kGroups = kHeadDim / 32;
+  static constexpr int kStages = 2, kStepBlocks = 16 * kStages;
+
+ public:
+  static constexpr KernelInfo kInfo = sparse_info<Half>(kWaves, kHeadDim, 16 * kRowTiles);
+
+  DEVICE static void run(const SparseParams& params) {
+    const auto own = HeadOfTokens::of_workgroup();
+    const Tokens& queries = params.queries;
+    const u32 tile = own.index * kWaves + wave_id(), blocks = params.keys.units;
+    const u32 kv_head = readfirstlane(own.head() / params.group);
+    const u64 kv_number = own.sequence() * params.keys.heads + kv_head;
+    const u32 whole = params.whole_blocks;
+    const u64 means = params.k_ordered.address(own.sequence(), kv_head, 0);
+    const u64 variances = params.k_variances + kv_number * blocks * 2 * kHeadDim;
+    const BufferResource v_variances(params.v_variances + kv_number * blocks * 4, 4 * whole);
+    const u64 row = u64(params.errors_of(own.number * queries.units + tile));
+    const u32 stored = tile < queries.units ? blocks : 0;
+    const BufferResource errors(row, 4 * stored);
+
+    Errors self(2 * params.scale_log2);
+    const MmaLane& lane = self.lane_;
+    const u32 stride = 16 * kRowTiles * params.row_step;
+#pragma nounroll
+    for (u32 first = 0; first < queries.unit; first += stride) {
+      self.load_rows(params.q_ordered, own, tile * queries.unit + first, params.row_step);
+      self.find_denominators(means, variances, whole);
+      u32 so_far, v_variance;
+      float sums[kStages];
+      const u32 own_block = lane.id % kStepBlocks;
+      const auto before = [&](u32 block) {
+        so_far = errors.load<u32>(4 * (block + own_block));
+        v_variance = v_variances.load<u32>(4 * (block + own_block));
+      };
+      const auto visit = [&](u32, int n, const Stage& stage) {
+        sums[n] = self.sum_over_rows(stage);
+      };
+      const auto after = [&](u32 block) {
+        const bool is_odd = lane.quarter % 2;
+        const float pair = (is_odd ? sums[1] : sums[0]) + xor_lanes<16>(is_odd ? sums[0] : sums[1]);
+        float error = fma(pair + xor_lanes<32>(pair), bit_cast<float>(v_variance),
+                          first ? bit_cast<float>(so_far) : 0);
+        block += own_block;
+        u32 word = bit_cast<u32>(error);
+        if (first + stride >= queries.unit) {
+          error = __builtin_fminf(fmax(error, 0), __FLT_MAX__);  // NaN counts as 0
+          word = block == 0 || block >= whole ? kAlwaysExact : rank_key(error);
+        }
+        if (lane.id < kStepBlocks && block < stored) ((Global<u32>*)row)[block] = word;
+      };
+      self.for_each_stage(means, variances, whole, blocks, before, visit, after);
+    }
+  }
+
+ private:
+  static constexpr float kLog2E = 1.44269504f;
+  static constexpr float kMaxGap = 8;
+
+  // Of 16 blocks, as operands.
+  struct Stage {
+    u32x4 means[kGroups], variances[kGroups];
+  };
+
+  // Scores here are twice the base-2 logarithm of a weight, which spares squaring p.
+  DEVICE explicit Errors(float scale) : scale_(scale) {}
+
+  DEVICE void load_rows(const Tensor& q, const HeadOfTokens& own, u32 first, u32 row_step) {
+    const u64 head = q.address(own.sequence(), own.head(), 0);
+    UNROLL for (int n = 0; n < kRowTiles; ++n) {
+      const u32 place = first + (16 * n + lane_.row) * row_step;
+      exists_[n] = place < q.rows;
+      const auto row = (const Global<u32x4>*)(head + u64(min(place, q.rows - 1)) * q.row_stride);
+      UNROLL for (int i = 0; i < kGroups; ++i) rows_[n][i] = row[4 * i + lane_.quarter];
+    }
+    UNROLL for (int n = 0; n < kRowTiles; ++n) {
+      UNROLL for (int i = 0; i < kGroups; ++i) {
+        const f32x8 x = widen<Half>(rows_[n][i]) * scale_, square = x * x * (0.25f / kLog2E);
+        squares_[n][i] = as_operand(square.lo, square.hi);
+      }
+    }
+  }
+
+  // Goes over blocks 0 to `end`, of which those from `whole` on are zeros. Each step calls
+  // before(its first block), then visit(that, n, stage n) for each stage, then after(that).
+  // `visit` pins its results, and the stage outlives them, in place of a `hold`.
+  DEVICE void for_each_stage(u64 means, u64 variances, u32 whole, u32 end, auto before, auto visit,
+                             auto after) {
+    constexpr int kOperands = 2 * kGroups;
+    static_assert(kOperands <= kWaves, "each wave loads at most one operand of a stage");
+    __attribute__((shared)) static u32x4 shared[2][kStages][kWaves][kLanes];
+    const u32 wave = wave_id();
+    const BufferResource source(wave < kGroups ? means : variances,
+                                wave < kOperands ? whole * 2 * kHeadDim : 0);
+    const u32 offset = lane_.row * 2 * kHeadDim + wave % kGroups * 64 + lane_.quarter * 16;
+    u32x4 next[kStages];
+    const auto prefetch = [&](u32 block) {
+      UNROLL for (int i = 0; i < kStages; ++i) {
+        next[i] = source.load<u32x4>(offset + (block + 16 * i) * 2 * kHeadDim);
+      }
+    };
+    prefetch(0);
+    UNROLL for (u32x4& each : next) pin_vgpr(each);
+    barrier();
+#pragma nounroll
+    for (u32 block = 0; block < end; block += kStepBlocks) {
+      auto& stages = shared[block / kStepBlocks % 2];
+      UNROLL for (int i = 0; i < kStages; ++i) stages[i][wave][lane_.id] = next[i];
+      before(block);
+      prefetch(block + kStepBlocks);
+      barrier();
+      UNROLL for (int n = 0; n < kStages; ++n) {
+        Stage stage;
+        UNROLL for (int i = 0; i < kGroups; ++i) {
+          stage.means[i] = stages[n][i][lane_.id];
+          stage.variances[i] = stages[n][kGroups + i][lane_.id];
+        }
+        visit(block, n, stage);
+        UNROLL for (int i = 0; i < kGroups; ++i) keep_alive(stage.means[i]),
+            keep_alive(stage.variances[i]);
+      }
+      UNROLL for (u32x4& each : next)
+          pin_vgpr(each);  // or that wait would include `after`'s stores
+      after(block);
+    }
+  }
+
+  DEVICE float score(float mean, float spread) const {
+    return fma(mean, scale_, __builtin_fminf(spread, 2 * kLog2E * kMaxGap));
+  }
+
+  // Here a lane has one row of each row tile, and four blocks.
+  DEVICE void find_denominators(u64 means, u64 variances, u32 whole) {
+    float largest[kRowTiles], sums[kRowTiles];
+    UNROLL for (int n = 0; n < kRowTiles; ++n) largest[n] = kLowestFloat, sums[n] = 0;
+    const auto visit = [&](u32 block, u32 index, const Stage& stage) {
+      f32x4 hidden;
+      UNROLL for (u32 i = 0; i < 4; ++i) {
+        hidden[i] = block + 16 * index + 4 * lane_.quarter + i < whole ? 0 : -kInfinity;
+      }
+      UNROLL for (int n = 0; n < kRowTiles; ++n) {
+        f32x4 x = hidden, spread = 0;
+        UNROLL for (int i = 0; i < kGroups; ++i) {
+          x = unheld_mma<Half>(stage.means[i], rows_[n][i], x);
+          spread = unheld_mma(stage.variances[i], squares_[n][i], spread);
+        }
+        UNROLL for (int i = 0; i < 4; ++i) x[i] = score(x[i], spread[i]);
+        const float top = fmax(fmax(fmax(x[0], x[1]), fmax(x[2], x[3])), largest[n]);
+        const float origin = -0.5f * top;
+        sums[n] *= exp2(fma(largest[n], 0.5f, origin));
+        UNROLL for (int i = 0; i < 4; ++i) sums[n] += exp2(fma(x[i], 0.5f, origin));
+        largest[n] = top;
+      }
+      UNROLL for (float& sum : sums) pin_vgpr(sum);
+    };
+    for_each_stage(means, variances, whole, whole, [](u32) {}, visit, [](u32) {});
+    UNROLL for (int n = 0; n < kRowTiles; ++n) {
+      const float top = butterfly<16, 32>(largest[n], fmax);
+      const float sum = butterfly<16, 32>(sums[n] * exp2(0.5f * (largest[n] - top)), add);
+      const float origin = -fma(log2(sum), 2, top) * reciprocal(scale_);
+
+      // Padding and NaN rows count for nothing.
+      const bool counts = exists_[n] && __builtin_isfinite(origin);
+      UNROLL for (int i = 0; i < kGroups; ++i) {
+        if (!counts) rows_[n][i] = squares_[n][i] = 0;
+      }
+      UNROLL for (int i = 0; i < 4; ++i) {
+        origins_[n][i] = bpermute(counts ? origin : 0, 4 * lane_.quarter + i);
+      }
+    }
+  }
+
+  // And here one block, and four rows of each row tile.
+  DEVICE float sum_over_rows(const Stage& stage) const {
+    float sum = 0;
+    UNROLL for (int n = 0; n < kRowTiles; ++n) {
+      f32x4 x = origins_[n], spread = 0;
+      UNROLL for (int i = 0; i < kGroups; ++i) {
+        x = unheld_mma<Half>(rows_[n][i], stage.means[i], x);
+        spread = unheld_mma(squares_[n][i], stage.variances[i], spread);
+      }
+      UNROLL for (int i = 0; i < 4; ++i) sum = fma(exp2(score(x[i], spread[i])), spread[i], sum);
+    }
+    pin_vgpr(sum);
+    return sum;
+  }
+
+  const MmaLane lane_;
+  const float scale_;
+  u32x4 rows_[kRowTiles][kGroups], squares_[kRowTiles][kGroups];
+  f32x4 origins_[kRowTiles];  // what takes a row's q . mean(K) to the logarithm of its softmax
+  bool exists_[kRowTiles];
+};
+
+}  // namespace wavepair
