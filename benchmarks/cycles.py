@@ -14,13 +14,13 @@ sys.path.insert(1, str(Path(__file__).parents[1]))  # for toolchain/ and example
 
 from cdnasim import timing
 from cdnasim.timing import timeline
-from modelled import estimate, ours, rows, tables
+from modelled import estimate, rows, tables
 from modelled.cases import CASES, GROUPS, Case
 from modelled.rows import Row
 
 RECORDED = Path(__file__).with_name("recorded_cycles.json")
 MANUAL = Path(__file__).parents[1] / "docs/reference/performance.md"
-_DEFAULT_GROUPS = ("loops", "calls", "precisions", "serving", "windows")
+_DEFAULT_GROUPS = ("loops", "calls", "precisions", "serving", "windows", "sparse")
 _TIMELINE_ITERATIONS = 2
 
 
@@ -102,8 +102,8 @@ def _chosen(options: argparse.Namespace) -> list[Case]:
 
 
 def _look_into(case: Case, chip: timing.Parameters, options: argparse.Namespace) -> None:
-    run = estimate.longest_run(ours, case.problem, chip)
-    iteration = round(estimate.iteration_cycles(ours, case.problem, chip))
+    run = estimate.longest_run(case.contender, case.problem, chip)
+    iteration = round(estimate.iteration_cycles(case.contender, case.problem, chip))
     start = run.cycles * 2 // 5
     if options.timeline:
         end = start + _TIMELINE_ITERATIONS * iteration

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from modelled import aiter_v3, aiter_v4, ours
+from modelled import aiter_v3, aiter_v4, ours, sparse
 from modelled.problem import Contender, Problem
 
 ROUNDINGS = ("rtne", "rtna", "rtz")
@@ -23,6 +23,10 @@ class Case(NamedTuple):
     rival_problem: Problem | None = None  # if it is not the same
     sensitivity: bool = False  # whether --sensitivity covers it unasked
     family: str = ""  # a sweep is summed up by family
+
+    @property
+    def contender(self) -> Contender:
+        return sparse if self.problem.density < 1 else ours
 
     @property
     def times_loop(self) -> bool:
@@ -227,12 +231,25 @@ def _other_models(arch: str) -> list[Case]:
     ]
 
 
-GROUPS = ("loops", "activations", "calls", "precisions", "serving", "windows", "sweep")
+def _sparse(arch: str) -> list[Case]:
+    """At density 0.25, against our own dense kernel in the same precision."""
+    rows = []
+    for suffix, precision in ("", "native"), ("-int8", "int8"):
+        for shape in ("", "1x40x75600", "1x12x32760"):
+            dense = replace(_non_causal(arch)[shape or "1x32x16384"], precision=precision)
+            name, group = (
+                (f"sparse{suffix}-{shape}", "sparse") if shape else (f"sparse{suffix}", "loops")
+            )
+            rows.append(Case(name, group, replace(dense, density=0.25), ours, dense))
+    return rows
+
+
+GROUPS = ("loops", "activations", "calls", "precisions", "serving", "windows", "sparse", "sweep")
 _ALL = (
     *(*_gfx942_loops(), *_gfx942_calls(), *_serving("gfx942"), *_sweep("gfx942")),
     *(*_gfx950_bf16(), *_gfx950_fp8_loops(), *_gfx950_fp8_calls(), *_gfx950_fp8_sweep()),
     *(*_low_precision_loops(), *_precisions("gfx942"), *_precisions("gfx950")),
-    *(*_other_models("gfx942"), *_other_models("gfx950")),
+    *(*_other_models("gfx942"), *_other_models("gfx950"), *_sparse("gfx942"), *_sparse("gfx950")),
 )
 CASES = {
     arch: [x for group in GROUPS for x in _ALL if (x.problem.arch, x.group) == (arch, group)]

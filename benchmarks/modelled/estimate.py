@@ -150,9 +150,16 @@ def _attention_launch(
         sample = _example(contender, problem, kind, queries)
         return _cycles(sample, chip, crowd) - as_whole(queries, sample.job.blocks)
 
+    @cache
+    def for_each_mean_block() -> float:
+        exact, means = (_curve(contender, replace(problem, all_means=x))[-1] for x in (False, True))
+        more = _cycles(means, chip, crowd) - _cycles(exact, chip, crowd)
+        return more / (means.job.mean_blocks - exact.job.mean_blocks)
+
     def price(job: Job) -> float:
         queries = math.ceil((job.queries + job.padding) / tile.step) * tile.step or tile.queries
-        return as_whole(queries, job.blocks) + extra(queries, job.kind)
+        means = job.mean_blocks and (job.mean_blocks - 1) * for_each_mean_block()  # a probe has one
+        return as_whole(queries, job.blocks) + extra(queries, job.kind) + means
 
     trace = _trace(_curve(contender, problem)[-1])
     resident = timing.resident_workgroups(trace, chip)
@@ -178,8 +185,10 @@ def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Cr
 def _uniform_launch(step: Step, chip: Parameters) -> float:
     """Times some of the workgroups that one CU gets, side by side, and scales to all of them."""
     dealt = range(0, step.workgroups, int(chip.compute_units))
-    trace = _recorded(step, dealt[:_MOST_SAMPLED_WORKGROUPS])
-    cycles = timing.run(trace, chip, timing.Company(busy_units=step.workgroups)).cycles
+    trace = _recorded(step, step.sampled or dealt[:_MOST_SAMPLED_WORKGROUPS])
+    # Few, long workgroups leave some CUs one short, whose share of memory then goes to the others.
+    busy_units = step.workgroups / (len(dealt) if step.sampled else 1)
+    cycles = timing.run(trace, chip, timing.Company(busy_units)).cycles
     return timing.launch_overhead(trace, chip) + cycles * len(dealt) / len(trace.workgroups)
 
 
@@ -189,7 +198,7 @@ def _small(contender: Contender, problem: Problem, keys: int, queries: int | Non
     queries = (queries or tile.queries) // tile.heads
     if problem.window:  # both of its edges lie inside the sequence
         problem, keys = replace(problem, window=max(keys, 1)), keys + tile.keys
-    lengths = ((queries, keys + queries * problem.causal),)
+    lengths = ((queries, round(keys / problem.density) + queries * problem.causal),)
     return replace(problem, lengths=lengths, heads=tile.heads, kv_heads=1, compute_units=1)
 
 

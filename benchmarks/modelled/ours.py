@@ -1,6 +1,7 @@
 """wavepair's compiled kernels as a contender, launched by the plan that production uses."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -64,10 +65,21 @@ def tile(problem: Problem) -> Tile:
 
 def steps(problem: Problem, inputs: Inputs, **precision: Any) -> list[Step]:
     """`precision` replaces fields of the call's."""
+    plan, planned = launches(problem, inputs, **precision)
+    attention = plan.kernels.attention
+    return [_with_jobs(attention, x) if x.role == "attention" else step_of(x) for x in planned]
+
+
+def launches(problem: Problem, inputs: Inputs, **precision: Any) -> tuple[HipPlan, list[Launch]]:
     call, request = _describe(problem, inputs)
     plan = plan_of(call._replace(precision=call.precision._replace(**precision)))
-    launches, _ = plan.launches(request.operands(call, None))
-    return [_step(plan.kernels.attention, launch) for launch in launches]
+    return plan, plan.launches(request.operands(call, None))[0]
+
+
+def step_of(launch: Launch) -> Step:
+    kernel = simulated.load(launch.code_object).kernel(launch.kernel)
+    buffers = [cdnasim.Buffer(x.data_ptr(), span_bytes(x)) for x in (*launch.reads, *launch.writes)]
+    return Step(kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch)
 
 
 def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
@@ -84,7 +96,9 @@ def _describe(problem: Problem, inputs: Inputs) -> tuple[Call, Request]:
         options["block_table"] = _scattered_pages(problem)
     if problem.window:
         options["window_size"] = problem.window - 1, 0
-    modes = {name: getattr(problem, name) for name in ("causal", "rounding", "precision")}
+    modes = {
+        name: getattr(problem, name) for name in ("causal", "rounding", "precision", "density")
+    }
     request = Request(q, k, v, **modes, **options)
     return request.describe()._replace(chip=Chip(problem.arch, problem.units, True)), request
 
@@ -97,18 +111,12 @@ def _scattered_pages(problem: Problem) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
 
 
-def _step(attention: Kernel, launch: Launch) -> Step:
-    kernel = simulated.load(launch.code_object).kernel(launch.kernel)
-    tensors = *launch.reads, *launch.writes
-    buffers = [cdnasim.Buffer(x.data_ptr(), span_bytes(x)) for x in tensors]
-    shared = kernel, launch.arguments, [launch.workgroups], [launch.threads], buffers, launch
-    if launch.role != "attention":
-        return Step(*shared)
-    fields = params.unpack(attention.code_object, launch.arguments)
-    streamed = [x for x in buffers if x.address in (fields["k.base"], fields["v.base"])]
+def _with_jobs(attention: Kernel, launch: Launch) -> Step:
+    step, fields = step_of(launch), params.unpack(attention.code_object, launch.arguments)
+    streamed = [x for x in step.buffers if x.address in (fields["k.base"], fields["v.base"])]
     count, xcds = fields["jobs"], fields["schedule.xcds.value"]
     queues = _queues(count, launch.workgroups, xcds) if attention.persistent else ()
-    return Step(*shared, _jobs(attention, launch, count), streamed, queues)
+    return replace(step, jobs=_jobs(attention, launch, count), streamed=streamed, queues=queues)
 
 
 def _queues(count: int, workgroups: int, xcds: int) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """An attention problem, and what a contender must say about its way of solving one."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -36,6 +36,8 @@ class Problem:
     head_dims: tuple[int, int] = (128, 128)
     real_inputs: bool = False  # a language model's activations; otherwise normal random numbers
     window: int = 0  # of a causal call: the keys that a query sees, its own included; 0 is all
+    density: float = 1
+    all_means: bool = False  # a sparse probe takes all but its last block for blocks of means
     compute_units: int = 0  # 0 is the whole chip
 
     @property
@@ -53,11 +55,12 @@ class Problem:
 
     @property
     def scores(self) -> float:
-        """Those that the mask keeps."""
+        """Those that the mask keeps, or that are exact."""
         if self.window:
             seen = (np.arange(k - q, k).clip(-1, self.window - 1) + 1 for q, k in self.lengths)
             return self.heads * float(sum(map(np.sum, seen)))
-        return self.heads * sum(q * k - self.causal * q * (q - 1) / 2 for q, k in self.lengths)
+        kept = sum(q * k - self.causal * q * (q - 1) / 2 for q, k in self.lengths)
+        return self.density * self.heads * kept
 
     def matrix_cycles(self, queries: int, keys: int) -> float:
         """What the QK and PV products alone take on one CU."""
@@ -125,6 +128,7 @@ class Job(NamedTuple):
     blocks: int  # iterations of the loop over keys
     stream: Hashable  # equal for jobs that read the same keys
     padding: int = 0  # further rows that it multiplies, in the middle of its tile
+    mean_blocks: int = 0  # among `blocks`, in a sparse call
 
 
 WHOLE, EMPTY = "whole", "empty"
@@ -143,12 +147,15 @@ class Step:
     jobs: Sequence[Job] = ()
     streamed: Sequence[cdnasim.Buffer] = ()  # K and V
     queues: Sequence[Sequence[int]] = ()  # of a persistent kernel: each workgroup's jobs, by place
+    sampled: Sequence[int] = ()  # workgroups that stand for one CU's, if they are not all alike
+    prepare: Callable[[], None] = lambda: None  # writes what the launch reads
 
     @property
     def workgroups(self) -> int:
         return math.prod(self.grid)
 
     def record(self, workgroups: Sequence[int] | None = None) -> timing.Trace:
+        self.prepare()
         launch = self.kernel, self.arguments, self.grid, self.block, self.buffers
         return timing.record(*launch, workgroups=workgroups)
 

@@ -35,7 +35,7 @@ def measure(case: Case, chip: Parameters, cautious: Parameters | None = None) ->
 def _figures(case: Case, chip: Parameters) -> Row:
     """`ratio` is the rival's cycles over ours, for equal work."""
     row: Row = {"busy": None, "ratio": None}
-    sides: dict[str, tuple[Contender, Problem]] = {"": (ours, case.problem)}
+    sides: dict[str, tuple[Contender, Problem]] = {"": (case.contender, case.problem)}
     if case.rival:
         sides["rival_"] = case.rival, case.rival_problem or case.problem
     for prefix, (contender, problem) in sides.items():
@@ -74,7 +74,7 @@ def against_full_runs(arch: str, chip: Parameters) -> Iterator[Row]:
 
 def _ratio(case: Case, chip: Parameters) -> float:
     assert case.rival
-    theirs, mine = (case.rival, case.rival_problem or case.problem), (ours, case.problem)
+    theirs, mine = (case.rival, case.rival_problem or case.problem), (case.contender, case.problem)
     if case.times_loop:
         return _cycles_per_score(*theirs, chip) / _cycles_per_score(*mine, chip)
     return estimate.whole_call(*theirs, chip) / estimate.whole_call(*mine, chip)

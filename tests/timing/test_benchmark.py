@@ -26,7 +26,7 @@ def test_no_loop_is_slower_than_recorded_or_than_the_release(case, cautious):
     recorded, released = (json.loads(x.read_text())[table] for x in (cycles.RECORDED, RELEASED))
     if case.name not in recorded and (reason := ours.why_not(case.problem)):
         pytest.skip(reason)
-    now = estimate.iteration_cycles(ours, case.problem, timing.parameters(arch, cautious))
+    now = estimate.iteration_cycles(case.contender, case.problem, timing.parameters(arch, cautious))
     assert now <= 1.02 * recorded[case.name]
     if case.name in released:
         assert now <= 1.01 * released[case.name]
