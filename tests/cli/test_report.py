@@ -10,7 +10,7 @@ from tests.support import amd
 from wavepair import paths
 from wavepair.cli import doctor, report, wan_step, workloads
 from wavepair.cli.machine import Machine
-from wavepair.cli.worker import ChildError
+from wavepair.cli.worker import ChildError, DeadlineError
 from wavepair.core.devices import Chip
 from wavepair.paths.hip import aiter_cost
 
@@ -24,6 +24,7 @@ def run(simulated, command, monkeypatch, tmp_path):
     monkeypatch.setattr(report, "Worker", lambda *limits: nullcontext(worker))
     words = f"{getpass.getuser()}@{socket.gethostname()} (10.1.2.3) cannot load {tmp_path}/A b/c.so"
     found = [doctor._finding("hip a", "ok"), doctor._finding("aiter b", "failed", words)]
+    found.append(doctor._mishap("triton c", DeadlineError("time ran out")))
     monkeypatch.setattr(doctor, "_kernels", lambda *arguments: found)
     monkeypatch.setenv("WAVEPAIR_RECORD", str(tmp_path / "secret"))
     monkeypatch.chdir(tmp_path)
@@ -37,6 +38,7 @@ def run(simulated, command, monkeypatch, tmp_path):
 def test_it_can_be_posted_as_it_is(run):
     status, text = run("1x1x16")
     assert status == 1 and "1 of 2 self-checks passed" in text and "No GPU ran this" in text
+    assert "Time ran out for 1 more" in text and "triton c" not in text
     assert "aiter b: <user>@<host> (<address>) cannot load <path>`" in text
     assert "`WAVEPAIR_RECORD`" in text and "secret" not in text
     assert re.search(

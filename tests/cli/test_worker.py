@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from wavepair.cli.worker import ChildError, Worker
+from wavepair.cli.worker import ChildError, DeadlineError, Worker
 
 
 def test_a_fault_is_reported_with_its_last_words_and_the_next_call_works(capfd):
@@ -83,3 +83,10 @@ def test_a_command_that_is_killed_leaves_no_lock_and_no_file(tmp_path_factory):
         started = eventually((folder / "lock").exists)
         command.kill()
     assert started and eventually(lambda: not list(folder.iterdir()))
+
+
+def test_a_deadline_ends_a_call_and_refuses_the_next():
+    with Worker(60, time.monotonic() + 1) as worker:
+        for seconds in (60, 0):
+            with pytest.raises(DeadlineError):
+                worker.call(time.sleep, seconds)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from wavepair import paths
 from wavepair.cli import display, machine, workloads
 from wavepair.cli.machine import Machine
-from wavepair.cli.worker import ChildError, Worker, one_line
+from wavepair.cli.worker import ChildError, DeadlineError, Worker, one_line
 from wavepair.core import config, settings
 from wavepair.core.call import Call
 from wavepair.dispatch import self_check, tuning, tuning_file
@@ -103,6 +103,11 @@ def _finding(name: str, status: str, detail: str = "") -> dict[str, Any]:
     return {"name": name, "status": status, "detail": detail}
 
 
+def _mishap(name: str, error: ChildError) -> dict[str, Any]:
+    status = "unfinished" if isinstance(error, DeadlineError) else "failed"
+    return _finding(name, status, one_line(str(error)))
+
+
 def _software(name: str, version: str | None) -> dict[str, Any]:
     tested = _TESTED.get(name, ())
     judged = version is not None and (name in _TESTED or name in ("aiter", "rocm"))
@@ -149,7 +154,7 @@ def _kernels(here: Machine, new_worker: Callable[[], Worker]) -> list[dict[str, 
             try:
                 found = worker.call(variants, name, here)
             except ChildError as error:
-                findings.append(_finding(name, "failed", str(error)))
+                findings.append(_mishap(name, error))
                 continue
             if isinstance(found, dict):
                 jobs += [(f"{name} {options}", name, call) for options, call in found.items()]
@@ -167,7 +172,7 @@ def _in_children(
             try:
                 fault, seconds = worker.call(_timed_check, name, call, here)
             except ChildError as error:
-                fault = str(error)
+                return _mishap(label, error)
         if fault:
             return _finding(label, "failed", one_line(fault))
         return _finding(label, "ok", f"{seconds:.2f} s")

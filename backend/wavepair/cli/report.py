@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date
@@ -15,7 +16,7 @@ from typing import Any
 from wavepair import paths
 from wavepair.cli import bench, display, doctor, machine, wan_step
 from wavepair.cli.machine import Machine
-from wavepair.cli.worker import ChildError, Worker
+from wavepair.cli.worker import ChildError, DeadlineError, Worker
 from wavepair.cli.workloads import Workload
 from wavepair.core import settings
 from wavepair.core.files import replace
@@ -65,9 +66,11 @@ def run(options: Namespace) -> dict[str, Any]:
                     result = worker.call(measure, chosen[part], here, options.seconds or 1)
                     report["problems"] += result.pop("problems")
                     report["workloads"].append(result)
+            except DeadlineError:
+                why_not = "time ran out"
             except ChildError as error:
-                why_not = "it failed" if monotonic() < start + seconds else "time ran out"
-                report["problems"] += [f"{part}: {error}"] * (why_not == "it failed")
+                why_not = "it failed"
+                report["problems"].append(f"{part}: {error}")
             report["not_run"][part] = why_not
             _save(report)
     report["not_run"] = {part: why for part, why in report["not_run"].items() if why}
@@ -105,7 +108,10 @@ def markdown(report: dict[str, Any]) -> str:
         f"{date.today()}. {versions}. Settings: {', '.join(given) or 'none'}.",
     ]
     if summary["simulated"]:
-        blocks.append("**No GPU ran this.** The simulator has errors and cycles, but no times.")
+        blocks.append(
+            "**No GPU ran this.** The simulator takes no times. Its errors are of the corner of "
+            "each shape that is listed, and its cycles are of the whole."
+        )
     if report["doctor"]:
         blocks += ["## Kernels", _doctor(report["doctor"])]
     if report["workloads"]:
@@ -162,7 +168,8 @@ def _save(report: dict[str, Any]) -> None:
 
 def _doctor(found: dict[str, Any]) -> str:
     right = [each["name"] for each in found["kernels"] if each["status"] == "ok"]
-    checked = [each for each in found["kernels"] if each["status"] != "unused"]
+    counts = Counter(each["status"] for each in found["kernels"])
+    unfinished = f"Time ran out for {counts['unfinished']} more. " if counts["unfinished"] else ""
     paths_used = ", ".join(sorted({name.split()[0] for name in right})) or "none"
     frameworks = [
         f"{each['name']} {each['version']}"
@@ -170,8 +177,9 @@ def _doctor(found: dict[str, Any]) -> str:
         if each["version"] and each["name"] not in found["machine"]["versions"]
     ]
     return (
-        f"{len(right)} of {len(checked)} self-checks passed, on these paths: {paths_used}. "
-        f"Tuning file: {found['tuning']['status']}. Frameworks: {', '.join(frameworks) or 'none'}."
+        f"{len(right)} of {len(right) + counts['failed']} self-checks passed, on these paths: "
+        f"{paths_used}. {unfinished}Tuning file: {found['tuning']['status']}. "
+        f"Frameworks: {', '.join(frameworks) or 'none'}."
     )
 
 

@@ -28,6 +28,10 @@ class ChildError(RuntimeError):
     """The function raised, ran out of time, or took its process with it."""
 
 
+class DeadlineError(ChildError):
+    """The whole command ran out of time, which says nothing about the function."""
+
+
 class Worker:
     """One child for call after call. A failure ends it, and the next call starts another."""
 
@@ -44,13 +48,16 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         if (time_limit := min(self._time_limit, self._deadline - monotonic())) <= 0:
-            raise ChildError("time ran out before its turn")
+            raise DeadlineError("time ran out")
         if self._child is None:
             self._start()
         try:
             self._pipe.send((function, arguments))
             if self._pipe.poll(time_limit):
                 failure, result = self._pipe.recv()
+            elif time_limit < self._time_limit:
+                self._stop()
+                raise DeadlineError("time ran out")
             else:
                 failure = f"no answer within {time_limit:g} s"
         except (EOFError, OSError):
