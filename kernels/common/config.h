@@ -77,7 +77,3 @@ constexpr KernelInfo combine_info(Format output, Rounding rounding = Rounding::k
 }
 
 }  // namespace wavepair
-
-// For a class with a `kInfo` and a `run`.
-#define PASS_KERNEL(name, ...) \
-  EXPORT_KERNEL(name, __VA_ARGS__::kInfo) { __VA_ARGS__::run(params); }

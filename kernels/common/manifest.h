@@ -109,3 +109,7 @@ using KernelArgument = struct KERNEL_ARGUMENT;
 #define EXPORT_KERNEL(name, ...) \
   KERNEL((__VA_ARGS__).threads) name([[maybe_unused]] ::wavepair::KernelArgument params)
 #endif
+
+// For a class with a `kInfo` and a `run`.
+#define PASS_KERNEL(name, ...) \
+  EXPORT_KERNEL(name, __VA_ARGS__::kInfo) { __VA_ARGS__::run(params); }

@@ -14,23 +14,28 @@ struct KeyRange {
 class Mask {
  public:
   // The diagonal aligns bottom-right: the last query's is the last key.
-  DEVICE Mask(const Params& params, const Tile& tile, const WaveTile& rows) {
-    const KeyMask& keys = params.key_mask;
-    ranks_ = keys.ranks ? keys.ranks + 4 * u64(tile.kv.sequence) * (keys.positions + 1) : 0;
-    positions_ = keys.ranks ? keys.positions : tile.kv.seqlen_k;
+  DEVICE Mask(const Params& params, const Tile& tile, const WaveTile& rows)
+      : ranks_(params.key_mask.ranks),
+        sequence_(tile.kv.sequence),
+        positions_(ranks_ ? params.key_mask.positions : tile.kv.seqlen_k) {
     const int diagonal = positions_ - tile.seqlen_q + rows.first_query;
     first_row_ = {max(diagonal - params.window.left, -kMostRows),
                   min(diagonal + 1 + params.window.right, positions_)};
   }
 
   // Every query sees so many keys.
-  DEVICE explicit Mask(int keys) : ranks_(0), positions_(keys), first_row_{-kMostRows, keys} {}
+  DEVICE explicit Mask(int keys) : positions_(keys), first_row_{-kMostRows, keys} {}
 
-  // Neither bound falls from one row to the next.
+  // Neither bound falls from one row to the next. If the row differs from lane to lane, its loads
+  // are awaited in their branch: or calls with no key mask would wait too, and for their
+  // prefetches.
+  template <bool kPerLane = false>
   DEVICE KeyRange seen_by(int row) const {
-    const KeyRange seen = {first_row_.first + row, min(first_row_.end + row, positions_)};
+    KeyRange seen = {first_row_.first + row, min(first_row_.end + row, positions_)};
     if (LIKELY(!ranks_)) return seen;
-    return {rank_of(seen.first), rank_of(seen.end)};
+    seen = {rank_of(seen.first), rank_of(seen.end)};
+    if (kPerLane) pin_vgpr(seen.first), pin_vgpr(seen.end);
+    return seen;
   }
 
  private:
@@ -38,13 +43,14 @@ class Mask {
 
   // A window counts all positions, though under a key mask only those that are seen are loaded.
   DEVICE int rank_of(int position) const {
-    return ((Constant<int>*)ranks_)[min(max(position, 0), positions_)];
+    const auto own = (Constant<int>*)ranks_ + u64(sequence_) * u32(positions_ + 1);
+    return own[u32(min(max(position, 0), positions_))];
   }
 
-  u64 ranks_;
+  u64 ranks_ = 0;
+  u32 sequence_ = 0;
   int positions_;
   KeyRange first_row_;
-  [[maybe_unused]] u32 padding_ = 0;  // the compiler would copy unnamed padding byte by byte
 };
 
 }  // namespace wavepair

@@ -50,7 +50,7 @@ class ScoreMask {
     const typename Layout::Lane lane;
     const int lane_key = Layout::first_key(lane);
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      const KeyRange seen = mask_.seen_by(Layout::query(lane, row));
+      const KeyRange seen = mask_.template seen_by</*kPerLane=*/true>(Layout::query(lane, row));
       UNROLL for (int group = 0; group < kGroups; ++group) {
         const int key = block * kBlockN + 32 * group + lane_key;
         const u32 outside = bits_from(seen.end - key) | ~bits_from(seen.first - key);
@@ -84,8 +84,8 @@ class ScoreMask {
   }
 
   Mask mask_;
-  float cap_;  // in the accumulator's units; or 0
-  [[maybe_unused]] u32 padding_ = 0;
+  float cap_;                         // in the accumulator's units; or 0
+  [[maybe_unused]] u32 padding_ = 0;  // the compiler would copy unnamed padding byte by byte
 };
 
 }  // namespace wavepair

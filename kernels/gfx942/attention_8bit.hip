@@ -1,7 +1,6 @@
 // The FP8 and INT8 variants for gfx942 (MI300X), and their passes. common/config.h says what a
 // config is.
 
-#include "common/key_mask.h"
 #include "gfx942/mainloop.h"
 #include "gfx942/pv_fp8.h"
 #include "gfx942/qk_8bit.h"
@@ -19,7 +18,7 @@ struct Hd128 {
   using QK = Qk8Bit<Layout, QkFormat, 128>;
   using PV = PvFp8<Layout>;
   using Softmax = SlidingSoftmax<Layout, QK, PV, Codes>;
-  using Loader = KvLoader<typename QK::Chunk, Layout::kBlockN>;
+  using Loader = KvLoader<QK, Layout::kBlockN>;
   using Blocks = typename Loader::Blocks;
   using Scales = BlockScales<Layout::kBlockN>;
 };
@@ -41,12 +40,5 @@ ATTENTION_KERNEL(sparse_attention_fp8, Hd128<Fp8Format<>, LeanP, ListedKv>)
 
 PASSES_FOR(bf16, __bf16)
 PASSES_FOR(fp16, _Float16)
-
-PASS_KERNEL(list_keys, ListKeys)
-
-// The combine kernel for bf16 is in attention_bf16.hip.
-EXPORT_KERNEL(combine_fp16, combine_info<Hd128Layout>(Format::kFp16)) {
-  Combine<Hd128Layout>::run(params, pack_output<_Float16, Rounding::kNearestEven>);
-}
 
 }  // namespace wavepair

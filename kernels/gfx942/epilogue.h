@@ -12,7 +12,9 @@ struct Epilogue {
   using Layout = typename Config::Layout;
   using Outputs = typename Layout::Outputs;
   using Stats = RowStats[Layout::kRowsPerLane];
-  static_assert(Layout::kChannelTiles == 8, "element i of the tiles must make up one chunk");
+  using Chunk = typename Layout::Chunk;
+  static constexpr int kChannels = Layout::kChunkChannels,
+                       kChunks = Layout::kHeadDimV / kChannels / 4;
 
   DEVICE static void store_output(const Params& params, const WaveTile& rows, const Lane& lane,
                                   const Outputs& o, float descale, const Stats& stats) {
@@ -32,16 +34,17 @@ struct Epilogue {
                                 const Outputs& o,
                                 const float (&normalizers)[Layout::kRowsPerLane]) {
     const BufferResource out = WaveRows(params.out, rows).buffer();
+
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
       float normalizer = normalizers[row];
       pin_vgpr(normalizer);  // or the two types would share the products, and no store start early
-      UNROLL for (int i = 0; i < 4; ++i) {
-        u32x4 chunk;
-        UNROLL for (int c = 0; c < 8; c += 2) {
-          chunk[c / 2] = pack_output<Half, Config::PV::kRounding>(o[row][c][i] * normalizer,
-                                                                  o[row][c + 1][i] * normalizer);
+      UNROLL for (int i = 0; i < kChunks; ++i) {
+        const auto x = [&](int c) { return channel(o, row, i, c) * normalizer; };
+        Chunk chunk;
+        UNROLL for (int c = 0; c < kChannels; c += 2) {
+          chunk[c / 2] = pack_output<Half, Config::PV::kRounding>(x(c), x(c + 1));
         }
-        out.store(lane.chunk_offset(row, i, params.out.row_stride), chunk);
+        out.store(lane.chunk_offset<Chunk>(row, i, params.out), chunk);
         sched_barrier();  // each store leaves while the next chunk is rounded
       }
     }
@@ -51,14 +54,20 @@ struct Epilogue {
                                    const Outputs& o, float descale, const Stats& stats) {
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
       const int query = kMmaSize * row + lane.row;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        UNROLL for (int c = 0; c < 8; c += 4) {
-          partial->outputs[query][2 * (4 * i + lane.quarter) + c / 4] =
-              f32x4{o[row][c][i], o[row][c + 1][i], o[row][c + 2][i], o[row][c + 3][i]} * descale;
+      UNROLL for (int i = 0; i < kChunks; ++i) {
+        const auto x = [&](int c) { return channel(o, row, i, c); };
+        UNROLL for (int c = 0; c < kChannels; c += 4) {
+          partial->outputs[query][(kChannels * (4 * i + lane.quarter) + c) / 4] =
+              f32x4{x(c), x(c + 1), x(c + 2), x(c + 3)} * descale;
         }
       }
       if (lane.quarter == 0) partial->stats[query] = bit_cast<f32x4>(stats[row]);
     }
+  }
+
+  // Channel c of the lane's chunk i.
+  DEVICE static float channel(const Outputs& o, int row, int i, int c) {
+    return o[row][i / 4 * kChannels + c][i % 4];
   }
 };
 

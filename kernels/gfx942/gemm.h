@@ -25,7 +25,7 @@ class MatrixPhase {
   DEVICE void start_with_qk() {
     set_priority<1>();
     barrier();
-    UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = keys_[i];
+    UNROLL for (int i = 0; i < kReadAhead; ++i) fragments_[i] = keys_[QK::place(i)];
   }
   DEVICE void start_with_pv() {
     if (!PV::kSumsRowsByMfma) read_first_values();
@@ -47,7 +47,7 @@ class MatrixPhase {
       if (ahead < PV::kFragments) {
         fragments_[ahead] = values_[ahead];
       } else if (kQkFollows) {
-        fragments_[ahead - PV::kFragments] = keys_[ahead - PV::kFragments];
+        fragments_[ahead - PV::kFragments] = keys_[QK::place(ahead - PV::kFragments)];
       }
       multiply<PV>(i, p, o);
     }
@@ -56,7 +56,8 @@ class MatrixPhase {
 
   DEVICE void gemm_qk(const typename QK::Queries& q, typename Layout::Scores& s) {
     UNROLL for (int i = 0; i < QK::kFragments; ++i) {
-      if (i + kReadAhead < QK::kFragments) fragments_[i + kReadAhead] = keys_[i + kReadAhead];
+      if (i + kReadAhead < QK::kFragments)
+        fragments_[i + kReadAhead] = keys_[QK::place(i + kReadAhead)];
       multiply<QK>(i, q, s);
     }
     keys_.next_stage();
@@ -65,7 +66,7 @@ class MatrixPhase {
   DEVICE void skip_block() { keys_.next_stage(), values_.next_stage(); }
 
  private:
-  // A fragment feeds 6 MFMAs of 16 cycles, so two ahead covers 192 cycles of LDS latency.
+  // A fragment feeds at least 4 MFMAs of 16 cycles, so two ahead covers 128 cycles of LDS latency.
   static constexpr int kReadAhead = 2;
 
   DEVICE void read_first_values() {

@@ -13,29 +13,45 @@ namespace wavepair {
 
 constexpr int kRowsPerLoad = 16;
 
-// A lane loads four chunks of 8 channels for a block. Chunk i is in row `row + i * row_step`, at
-// `byte + i * byte_step`. The steps are wave-uniform, and row_step is 0 or 1. The lanes of a quad
-// have the same `row`.
+// A lane loads four chunks for a block. Chunk i is in row `row + i * row_step`, at `byte + i *
+// byte_step`. The steps are wave-uniform, and row_step is 0 or 1. The lanes of a quad have the same
+// `row`.
 struct ChunkPattern {
   u32 row;
   u32 byte;
   u32 row_step;
   u32 byte_step;
+
+  DEVICE ChunkPattern after(u32 bytes) const { return {row, byte + bytes, row_step, byte_step}; }
 };
 
-// A lane's chunks in runs of kRowsPerLoad consecutive rows.
+// A head may have fewer channels than the kernel. Chunks past its end then repeat its last one,
+// which meets zeros in Q, or makes outputs that are not stored.
 template <class Chunk>
+DEVICE u32 last_chunk(const Tensor& tensor) {
+  return tensor.row_bytes - sizeof(Chunk);
+}
+
+// A lane's chunks in runs of kRowsPerLoad consecutive rows.
+template <class QK>
 class RowRuns {
+  using Chunk = typename QK::Chunk;
+
  public:
   DEVICE RowRuns(const Tensor& tensor, const ChunkPattern& pattern)
       : row_stride(tensor.row_stride),
         chunk_stride_(pattern.row_step * row_stride + pattern.byte_step),
-        offset_(pattern.row * row_stride + pattern.byte) {}
+        offset_(pattern.row * row_stride + min(pattern.byte, last_chunk<Chunk>(tensor))),
+        last_offset_((pattern.row + 3 * pattern.row_step) * row_stride +
+                     last_chunk<Chunk>(tensor)) {}
 
   DEVICE void load(u64 address, int rows_left, Chunk (&chunks)[4]) {
     const BufferResource rows(address, scalar_clamp(rows_left, 0, kRowsPerLoad) * row_stride);
     pin_vgpr(offset_);  // or all four offsets would hold registers through the loop
-    UNROLL for (int i = 0; i < 4; ++i) chunks[i] = rows.load<Chunk>(offset_ + i * chunk_stride_);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 offset = offset_ + i * chunk_stride_;
+      chunks[i] = rows.load<Chunk>(is_16bit(QK::kFormat) && i ? min(offset, last_offset_) : offset);
+    }
   }
 
   u32 row_stride;
@@ -43,11 +59,14 @@ class RowRuns {
  private:
   u32 chunk_stride_;
   u32 offset_;
+  u32 last_offset_;
 };
 
 // Each loader starts at `key` of the first of `blocks`, and takes the same keys of the others.
-template <class Chunk, int kBlockN>
+template <class QK, int kBlockN>
 class ContiguousKv {
+  using Chunk = typename QK::Chunk;
+
  public:
   static constexpr bool kPaged = false;
   using Blocks = BlockRange<kBlockN>;
@@ -65,14 +84,16 @@ class ContiguousKv {
   }
 
  private:
-  RowRuns<Chunk> runs_;
+  RowRuns<QK> runs_;
   u64 address_;
   int rows_left_;
 };
 
 // After its list it repeats the last block, which nobody reads.
-template <class Chunk, int kBlockN>
+template <class QK, int kBlockN>
 class ListedKv {
+  using Chunk = typename QK::Chunk;
+
  public:
   static constexpr bool kPaged = false;
   using Blocks = BlockList<kBlockN>;
@@ -94,7 +115,7 @@ class ListedKv {
   }
 
  private:
-  RowRuns<Chunk> runs_;
+  RowRuns<QK> runs_;
   Constant<u32>* entries_;
   u32 last_place_;
   u64 address_;
@@ -104,8 +125,10 @@ class ListedKv {
 };
 
 // Lane i of each quad finds the row of chunk i, and broadcasts it to the other three.
-template <class Chunk, int kBlockN>
+template <class QK, int kBlockN>
 class PagedKv {
+  using Chunk = typename QK::Chunk;
+
  public:
   static constexpr bool kPaged = true;
   using Blocks = BlockRange<kBlockN>;
@@ -116,6 +139,7 @@ class PagedKv {
         sequence_(params, tensor, kv, blocks.end_key(kv)),
         byte_(pattern.byte),
         byte_step_(pattern.byte_step),
+        last_byte_(is_16bit(QK::kFormat) ? last_chunk<Chunk>(tensor) : ~0u),
         key_(blocks.first_key(blocks.first) + key + pattern.row +
              lane_id() % 4 * pattern.row_step) {
     look_up_page();
@@ -137,13 +161,15 @@ class PagedKv {
 
   template <int kIndex>
   DEVICE Chunk load(u64 row) const {
-    return *(const Global<Chunk>*)(quad_broadcast<kIndex>(row) + (byte_ + kIndex * byte_step_));
+    return *(const Global<Chunk>*)(quad_broadcast<kIndex>(row) +
+                                   min(byte_ + kIndex * byte_step_, last_byte_));
   }
 
   PagePool pool_;
   PagedSequence sequence_;
   u32 byte_;
   u32 byte_step_;
+  u32 last_byte_;
   u32 key_;
   u32 page_;
 };

@@ -7,8 +7,10 @@
 // Lane l holds query l % 16 of each tile. A query's four lanes differ in their quarter, l / 16.
 #pragma once
 
+#include "common/params.h"
 #include "isa/gfx942.h"
 #include "isa/math.h"
+#include "isa/memory.h"
 #include "isa/wave.h"
 
 namespace wavepair {
@@ -21,10 +23,24 @@ struct Lane {
   u32 row = id % kMmaSize;
   u32 quarter = id / kMmaSize;
 
-  // A chunk is 16 bytes of a row of Q or of the output, and a lane's chunk i is number 4 i +
-  // quarter. This is its offset from the wave's first row.
+  // A row of Q or of the output is cut into chunks, and a lane's chunk i is number 4 i + quarter.
+  // This is its offset from the wave's first row.
+  template <class Chunk = u32x4>
   DEVICE u32 chunk_offset(int row_tile, int i, u32 row_stride) const {
-    return row * row_stride + 16 * quarter + kMmaSize * row_tile * row_stride + 64 * i;
+    return row * row_stride + chunk_byte<Chunk>(0) + kMmaSize * row_tile * row_stride +
+           4 * sizeof(Chunk) * i;
+  }
+
+  // The same in a tensor whose head may be narrower than the kernel's.
+  template <class Chunk>
+  DEVICE u32 chunk_offset(int row_tile, int i, const Tensor& tensor) const {
+    return offset_within_row(chunk_offset<Chunk>(row_tile, i, tensor.row_stride),
+                             chunk_byte<Chunk>(i), tensor.row_bytes);
+  }
+
+  template <class Chunk>
+  DEVICE u32 chunk_byte(int i) const {
+    return sizeof(Chunk) * (4 * i + quarter);
   }
 };
 
@@ -48,7 +64,12 @@ struct Layout16x16 {
   // Element i of [row][tile] is key 16 tile + 4 quarter + i of the block.
   using Scores = MmaTile[kRowsPerLane][kKeyTiles];
 
-  // Element i of [row][c] is channel c of the lane's chunk i.
+  // A panel is 16 keys by 16 chunks: what one wave loads of a block. In 16 bits a chunk has 8
+  // channels, or 4 if a panel would be wider than the head.
+  static constexpr int kChunkChannels = min(kChannelTiles, 8);
+  using Chunk = Vector<u32, kChunkChannels / 2>;
+
+  // Element i of [row][kChunkChannels * panel + c] is channel c of the lane's chunk 4 panel + i.
   using Outputs = MmaTile[kRowsPerLane][kChannelTiles];
 
   DEVICE static auto& of_row(auto& tiles, int row) { return tiles[row]; }
@@ -59,7 +80,6 @@ struct Layout16x16 {
 
   // Bit n of `hidden` is for key 32 group + first_key + n.
   DEVICE static void hide(Scores& s, int row, int group, u32 hidden) {
-    if (!any_lane(hidden & 0x000f000f)) return;
     UNROLL for (int n = 0; n < 2; ++n) {
       MmaTile& tile = s[row][2 * group + n];
       UNROLL for (int i = 0; i < 4; ++i) tile[i] = hide_if_bit(tile[i], hidden, kMmaSize * n + i);

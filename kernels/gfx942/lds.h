@@ -4,6 +4,7 @@
 // by the lane that loaded it and read by the lane that multiplies it.
 #pragma once
 
+#include "common/tile.h"
 #include "gfx942/layout.h"
 
 namespace wavepair {
@@ -12,9 +13,10 @@ namespace wavepair {
 template <class Config>
 class FragmentCursor {
  public:
-  static constexpr int kStageBytes = Config::QK::kFragments * kFragmentBytes;
+  static constexpr int kStageBytes = kGroupWaves * 4 * kLanes * sizeof(typename Config::QK::Chunk);
   static constexpr int kKeysAt = 0, kValuesAt = 2 * kStageBytes, kBytes = 4 * kStageBytes;
-  static_assert(Config::PV::kFragments == Config::QK::kFragments, "K and V share one stage size");
+  static_assert(max(Config::QK::kFragments, Config::PV::kFragments) * kFragmentBytes <= kStageBytes,
+                "a stage is the four panels that a group of waves loads");
   static_assert((kStageBytes & (kStageBytes - 1)) == 0, "stages alternate by flipping one bit");
   static_assert(kBytes <= kLdsBytes, "two stages each of K and V must fit in LDS");
 

@@ -1,5 +1,5 @@
 // One wave's share of bringing the next block from memory, through registers, into LDS. The leading
-// group brings K and the trailing one V, a key tile to each wave.
+// group brings K and the trailing one V, a panel to each wave.
 #pragma once
 
 #include "common/tile.h"
@@ -14,23 +14,18 @@ class KvPrefetcher {
   using PV = typename Config::PV;
   using Cursor = FragmentCursor<Config>;
   using Chunk = typename QK::Chunk;
-  static_assert(Config::Layout::kBlockN == kGroupWaves * kRowsPerLoad, "a wave loads 16 keys");
+  static constexpr u32 kKeyTiles = Config::Layout::kKeyTiles;
   static_assert(__is_same(Chunk, typename PV::Chunk), "both groups run the same loads");
 
  public:
   DEVICE KvPrefetcher(const Params& params, const KvSequence& kv,
                       const typename Config::Blocks& blocks, u32 wave, const Lane& lane)
-      : loads_v_(wave >= kGroupWaves),
-        loader_(params, loads_v_ ? Tensor(params.v) : Tensor(params.k), kv, blocks,
-                loads_v_ ? PV::load_pattern(lane) : QK::load_pattern(lane),
-                wave % kGroupWaves * kRowsPerLoad),
-        slots_(loads_v_ ? Cursor::kValuesAt + PV::first_byte(wave % kGroupWaves)
-                        : Cursor::kKeysAt + QK::first_byte(wave % kGroupWaves),
-               lane.id) {}
+      : KvPrefetcher(params, kv, blocks, wave >= kGroupWaves, wave % kKeyTiles,
+                     wave % kGroupWaves / kKeyTiles, lane) {}
 
   // A softmax phase brings in the next block between these two. Loads that are a block further
   // ahead have longer to arrive, and let the writes end under the softmax, but they hold registers
-  // through the matrix phase. Only 8-bit kernels have those to spare.
+  // through the matrix phase. Only kernels with small chunks have those to spare.
   static constexpr bool kLoadsAhead = sizeof(Chunk) == 8;
   DEVICE void begin_phase() {
     if (kLoadsAhead) commit();
@@ -60,6 +55,19 @@ class KvPrefetcher {
   }
 
  private:
+  // The wave's panel is in that tile of keys, and that column of panels.
+  DEVICE KvPrefetcher(const Params& params, const KvSequence& kv,
+                      const typename Config::Blocks& blocks, bool loads_v, u32 key_tile, u32 column,
+                      const Lane& lane)
+      : loads_v_(loads_v),
+        loader_(params, loads_v ? Tensor(params.v) : Tensor(params.k), kv, blocks,
+                (loads_v ? PV::load_pattern(lane) : QK::load_pattern(lane))
+                    .after(16 * sizeof(Chunk) * column),
+                key_tile * kRowsPerLoad),
+        slots_(loads_v ? Cursor::kValuesAt + PV::first_byte(key_tile + kKeyTiles * column)
+                       : Cursor::kKeysAt + QK::first_byte(key_tile + kKeyTiles * column),
+               lane.id) {}
+
   bool loads_v_;
   typename Config::Loader loader_;
   Cursor slots_;

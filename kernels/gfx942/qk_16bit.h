@@ -1,4 +1,4 @@
-// S = Q K' in bf16. A wave keeps all of its Q in registers.
+// S = Q K' in bf16 or fp16. A wave keeps all of its Q in registers.
 #pragma once
 
 #include "common/manifest.h"
@@ -8,56 +8,81 @@
 
 namespace wavepair {
 
-template <class Layout, int kDim>
+template <class Layout, class Half, int kDim>
 struct Qk16Bit {
-  static constexpr Format kFormat = Format::kBf16;
+  static constexpr Format kFormat = kFormatOf<Half>;
   static constexpr SetOf<Format> kQueryFormats = set_of(kFormat);
   static constexpr int kHeadDim = kDim;
 
   DEVICE static Format query_format(Format) { return kFormat; }
 
-  // A fragment is one chunk of a key tile for every lane: the A operands of two MFMAs.
-  static constexpr int kChunks = kHeadDim / 32;
-  static constexpr int kFragments = Layout::kKeyTiles * kChunks;
+  // A step is the 16 channels that one MFMA sums over, and a fragment two steps of a key tile.
+  using Chunk = typename Layout::Chunk;
+  static constexpr int kSteps = kHeadDim / 16, kChunkSteps = Layout::kChunkChannels / 4;
+  static constexpr int kFragments = Layout::kKeyTiles * kSteps / 2;
 
   struct Queries {
-    u32x4 chunks[Layout::kRowsPerLane][kChunks];
+    Chunk chunks[Layout::kRowsPerLane][kSteps / kChunkSteps];
     static constexpr float mean_scores[Layout::kRowsPerLane] = {};
   };
 
   template <bool /*paged*/>
   DEVICE static void load_queries(const Params& params, const WaveTile& tile,
                                   const auto& /*scales*/, const Lane& lane, Queries& q) {
-    const WaveRows rows(params.q, tile);
-    const BufferResource buffer = rows.buffer();
-    UNROLL for (int i = 0; i < kChunks; ++i) {
+    const BufferResource buffer = WaveRows(params.q, tile).buffer();
+    UNROLL for (int i = 0; i < kSteps / kChunkSteps; ++i) {
       UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-        q.chunks[row][i] = buffer.load<u32x4>(lane.chunk_offset(row, i, rows.stride));
+        q.chunks[row][i] = buffer.load<Chunk>(lane.chunk_offset<Chunk>(row, i, params.q));
       }
     }
   }
 
-  // Lane l loads chunks 4 i + l % 4 of key l / 4, and each is its share of fragment i as it is.
-  using Chunk = u32x4;
+  // Lane l loads chunks 4 i + l % 4 of key l / 4, which make up its slots as they are.
   DEVICE static ChunkPattern load_pattern(const Lane& lane) {
-    return {.row = lane.id / 4, .byte = 16 * (lane.id % 4), .row_step = 0, .byte_step = 64};
+    constexpr u32 kBytes = sizeof(Chunk);
+    return {
+        .row = lane.id / 4, .byte = kBytes * (lane.id % 4), .row_step = 0, .byte_step = 4 * kBytes};
   }
-  DEVICE static int first_byte(int key_tile) { return key_tile * kChunks * kFragmentBytes; }
-  DEVICE static void write(const Chunk (&chunks)[kChunks], const auto& slots) {
-    UNROLL for (int i = 0; i < kChunks; ++i) slots[i] = chunks[i];
+  DEVICE static int first_byte(int panel) { return panel * kPanelFragments * kFragmentBytes; }
+  DEVICE static void write(const Chunk (&chunks)[4], const auto& slots) {
+    UNROLL for (int i = 0; i < kPanelFragments; ++i) {
+      slots[i] = concat(step_of(chunks, 2 * i), step_of(chunks, 2 * i + 1));
+    }
   }
 
   // The lane that loaded what this lane multiplies.
   DEVICE static u32 loading_lane(const Lane& lane) { return 4 * lane.row + lane.quarter; }
 
+  // Where fragment i lies in a stage. A head of 192 uses half of each panel of the second column.
+  DEVICE static int place(int i) {
+    const auto [tile, step] = locate(i);
+    return (tile + Layout::kKeyTiles * (step / kPanelSteps)) * kPanelFragments +
+           step % kPanelSteps / 2;
+  }
+
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 k, const Queries& q, typename Layout::Scores& s) {
-    const int tile = i / kChunks, chunk = i % kChunks;
+    const auto [tile, step] = locate(i);
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      const f32x4 so_far = chunk == 0 && half == 0 ? f32x4{} : s[row][tile];
-      s[row][tile] = mfma_16x16x16<__bf16>(
-          k, half ? q.chunks[row][chunk].hi : q.chunks[row][chunk].lo, so_far);
+      const f32x4 so_far = step + half == 0 ? f32x4{} : s[row][tile];
+      s[row][tile] = mfma_16x16x16<Half>(k, step_of(q.chunks[row], step + half), so_far);
     }
+  }
+
+ private:
+  static constexpr int kPanelSteps = 4 * kChunkSteps, kPanelFragments = kPanelSteps / 2;
+
+  struct Place {
+    int tile;
+    int step;
+  };
+  DEVICE static Place locate(int fragment) {
+    return {2 * fragment / kSteps, 2 * fragment % kSteps};
+  }
+
+  DEVICE static u32x2 step_of(const u32x2* chunks, int step) { return chunks[step]; }
+  DEVICE static u32x2 step_of(const u32x4* chunks, int step) {
+    return step % 2 ? chunks[step / 2].hi : chunks[step / 2].lo;
   }
 };
 

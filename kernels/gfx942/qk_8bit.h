@@ -77,13 +77,13 @@ class Qk8Bit {
   }
   DEVICE static int first_byte(int key_tile) { return key_tile * kSteps / 2 * kFragmentBytes; }
   DEVICE static void write(const Chunk (&chunks)[4], const auto& slots) {
-    UNROLL for (int i = 0; i < 2; ++i) {
-      slots[i] = __builtin_shufflevector(chunks[2 * i], chunks[2 * i + 1], 0, 1, 2, 3);
-    }
+    UNROLL for (int i = 0; i < 2; ++i) { slots[i] = concat(chunks[2 * i], chunks[2 * i + 1]); }
   }
 
   // The lane that loaded what this lane multiplies.
   DEVICE static u32 loading_lane(const Lane& lane) { return 4 * lane.row + lane.quarter; }
+
+  DEVICE static int place(int fragment) { return fragment; }
 
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 k, const Queries& q, typename Layout::Scores& s) {

@@ -20,13 +20,13 @@ using Lean = BlockScaledSoftmax<Fp8Layout, Pv, LeanP>;
 using Exact = BlockScaledSoftmax<Fp8Layout, Pv, ExactP>;
 using Folded = FoldedSoftmax<Fp8Layout, Pv>;
 
-template <class QkUnit, class SoftmaxUnit, template <class> class KvLoader = ContiguousKv>
+template <class QkUnit, class SoftmaxUnit, template <class, class> class KvLoader = ContiguousKv>
 struct Fp8Pv {
   using Layout = Fp8Layout;
   using QK = QkUnit;
   using PV = Pv;
   using Softmax = SoftmaxUnit;
-  using Loader = KvLoader<Layout>;
+  using Loader = KvLoader<Layout, QK>;
   using Blocks = typename Loader::Blocks;
   using Scales = BlockScales<Layout::kBlockN>;
 };
@@ -53,14 +53,9 @@ ATTENTION_KERNEL(sparse_attention_fp8, Fp8Pv<QkFp8<128>, Lean, ListedKv>)
 ATTENTION_KERNEL(sparse_attention_int8, Fp8Pv<QkInt8<128>, Lean, ListedKv>)
 ATTENTION_KERNEL(sparse_attention_mxfp6, Fp8Pv<QkMx<Format::kMxfp6, 128>, Folded, ListedKv>)
 
-#define PASSES_FOR(name, Half)                                              \
-  PASS_KERNEL(smooth_128_##name, Smooth<Half, 128>)                         \
-  PASS_KERNEL(smooth_192_##name, Smooth<Half, 192>)                         \
-  EXPORT_KERNEL(combine_##name, combine_info<Fp8Layout>(kFormatOf<Half>)) { \
-    Combine<Fp8Layout>::run(params, pack_16bit<Half>);                      \
-  }
-
-PASSES_FOR(bf16, __bf16)
-PASSES_FOR(fp16, _Float16)
+PASS_KERNEL(smooth_128_bf16, Smooth<__bf16, 128>)
+PASS_KERNEL(smooth_128_fp16, Smooth<_Float16, 128>)
+PASS_KERNEL(smooth_192_bf16, Smooth<__bf16, 192>)
+PASS_KERNEL(smooth_192_fp16, Smooth<_Float16, 192>)
 
 }  // namespace wavepair

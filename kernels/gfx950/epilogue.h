@@ -12,17 +12,18 @@ class Epilogue {
 
  public:
   // Stores O * factor, in the 16-bit type that goes with `format`.
-  DEVICE static void store_output(const WaveRows& rows, Format format, const Outputs& o,
-                                  float factor) {
+  DEVICE static void store_output(const WaveRows& rows, u32 row_bytes, Format format,
+                                  const Outputs& o, float factor) {
     const Lane lane;
     const BufferResource out = rows.buffer();
-    const u32 offset = lane.id % 16 * rows.stride + lane.id / 16 * 16;
-    const u32 second_offset = offset + 16 * rows.stride;
+    const u32 byte = lane.id / 16 * 16, offset = lane.id % 16 * rows.stride + byte;
     with_half_type(format, [&]<class Half>(Half) {
       float own_factor = factor;
       pin_vgpr(own_factor);  // or the types would share the products, and no store start early
       UNROLL for (int tile = 0; tile < Layout::kChannelTiles; ++tile) {
-        store_tile<Half>(out, offset + 64 * tile, second_offset + 64 * tile, o[tile] * own_factor);
+        const u32 first = offset_within_row(offset, byte + 64 * tile, row_bytes);
+        store_tile<Half>(out, first + 64 * tile, first + 16 * rows.stride + 64 * tile,
+                         o[tile] * own_factor);
         sched_barrier();
       }
     });

@@ -67,9 +67,10 @@ class MatrixPhase {
   // loop's branch.
   DEVICE void gemm_pv(const Scales& scales, const typename PV::Probabilities& p,
                       typename PV::RowSum& row_sum, typename Layout::Outputs& o, auto under) {
-    static_assert(PV::kReadEarly + PV::kSteps >= PV::kReadAhead, "a row sum hides one read");
-    UNROLL for (int step = 0; step < PV::kSteps; ++step) {
-      pin_vgpr(row_sum = pv_.add_row_sum(p, step, row_sum));
+    constexpr int kSumMfmas = PV::kSumsRowsByMfma ? PV::kSteps : 0;
+    static_assert(PV::kReadEarly + kSumMfmas >= PV::kReadAhead, "a row sum hides one read");
+    UNROLL for (int step = 0; step < kSumMfmas; ++step) {
+      if constexpr (kSumMfmas) pin_vgpr(row_sum = pv_.add_row_sum(p, step, row_sum));
       sched_barrier();
       if (PV::kReadEarly + step < PV::kReadAhead) read_values(PV::kReadEarly + step);
       sched_barrier();

@@ -36,7 +36,7 @@ enum Task : u32 {
 // The tasks under each MFMA of a product. It has few long ones, or kMany short ones.
 struct IssueTable {
   static constexpr int kMany = 16;
-  u32 under[kMany];
+  u32 under[24];
   u32 after = 0;  // at the start of the softmax phase
 
   constexpr int place_of(Task task) const {

@@ -7,13 +7,17 @@
 
 namespace wavepair {
 
-// The leading waves load K and the trailing ones V, each a quarter of every block's keys.
+// The leading waves load K and the trailing ones V, each a quarter of every block: of its keys, or
+// of its channels too if there are fewer keys than a subtile for each.
 template <class Layout>
 struct LoadShare {
-  static constexpr int kKeys = Layout::kBlockN / kGroupWaves;
+  static constexpr int kKeys = max(Layout::kBlockN / kGroupWaves, kSubtileKeys);
+  static constexpr int kKeyShares = Layout::kBlockN / kKeys, kRowShares = kGroupWaves / kKeyShares;
 
   DEVICE explicit LoadShare(u32 wave)
-      : of_v(wave >= kGroupWaves), first_key(wave % kGroupWaves * kKeys) {}
+      : of_v(wave >= kGroupWaves),
+        first_key(wave % kKeyShares * kKeys),
+        first_byte(wave % kGroupWaves / kKeyShares * 4 * kSubtileWidth) {}
 
   DEVICE Tensor tensor(const Params& params) const {
     return of_v ? Tensor(params.v) : Tensor(params.k);
@@ -21,6 +25,7 @@ struct LoadShare {
 
   bool of_v;
   int first_key;
+  u32 first_byte;  // of a row
 };
 
 template <class Config>
@@ -52,6 +57,7 @@ struct JobPlan {
         .idle_after = iterations - idle_before - own_blocks.size(),
         .keys = Blocks::kListed ? tile.kv.seqlen_k : seen.seen_by(kMmaSize - 1).end,
         .format = params.format,
+        .out_row_bytes = params.out.row_bytes,
     };
   }
 
@@ -71,6 +77,8 @@ struct JobPlan {
   int idle_after;
   int keys;       // the most that one of its queries sees
   Format format;  // of q
+  u32 out_row_bytes;
+  u32 padding = 0;
 };
 
 }  // namespace wavepair

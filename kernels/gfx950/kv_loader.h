@@ -11,14 +11,36 @@
 
 namespace wavepair {
 
-// A direct load writes the lanes' chunks in order, so the swizzle is applied to the source.
-DEVICE u32 byte_to_load(const Lane& lane) {
-  return byte_in_subtile(lane.id / 4, lane.id % 4) % kSubtileWidth;
-}
+// Where in its key's row a lane loads, in each column of subtiles. A direct load writes the lanes'
+// chunks in order, so the swizzle is applied to the source.
+//
+// In 16 bits a head may have fewer channels than the kernel. Chunks past its end then repeat its
+// last one, which meets zeros in Q, or makes outputs that are not stored.
+template <class QK>
+class LaneBytes {
+ public:
+  DEVICE LaneBytes(const Tensor& tensor, u32 first_byte) : last_(tensor.row_bytes - 16) {
+    const u32 lane = lane_id();
+    first_ = first_byte + byte_in_subtile(lane / 4, lane % 4) % kSubtileWidth;
+  }
 
-template <class Layout>
+  // A column's byte is the sum of these two, of which the second is an instruction's immediate.
+  DEVICE u32 variable(int column) const {
+    return kMayBeNarrow ? min(first_ + kSubtileWidth * column, last_) : first_;
+  }
+  DEVICE static int constant(int column) { return kMayBeNarrow ? 0 : kSubtileWidth * column; }
+
+ private:
+  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
+  u32 first_;
+  u32 last_;
+};
+
+template <class Layout, class QK>
 class ContiguousKv {
   static constexpr int kKeys = LoadShare<Layout>::kKeys;
+  static constexpr int kColumns =  // with an offset of their own
+      is_16bit(QK::kFormat) ? QK::kRowBytes / kSubtileWidth / LoadShare<Layout>::kRowShares : 1;
 
  public:
   static constexpr bool kPaged = false, kLooksUp = false;
@@ -36,11 +58,14 @@ class ContiguousKv {
     u32 padding = 0;  // the compiler would copy unnamed padding byte by byte
   };
 
-  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const Lane& lane)
+  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const LaneBytes<QK>& bytes)
       : row_stride_(tensor.row_stride) {
-    UNROLL for (int i = 0; i < kKeys / kSubtileKeys; ++i) {
-      offsets_[i] = (kSubtileKeys * i + lane.id / 4) * row_stride_ + byte_to_load(lane);
-      pin_vgpr(offsets_[i]);
+    const u32 key = lane_id() / 4;
+    UNROLL for (int row = 0; row < kKeys / kSubtileKeys; ++row) {
+      UNROLL for (int column = 0; column < kColumns; ++column) {
+        pin_vgpr(offsets_[row][column] =
+                     (kSubtileKeys * row + key) * row_stride_ + bytes.variable(column));
+      }
     }
   }
 
@@ -51,8 +76,8 @@ class ContiguousKv {
 
   DEVICE void locate(const Cursor& cursor) { locate(cursor.address, cursor.rows_left); }
 
-  DEVICE void load(int subtile_row, int byte, u32 lds) const {
-    rows_.load16_to_lds(offsets_[subtile_row], byte, lds);
+  DEVICE void load(int row, int column, u32 lds) const {
+    rows_.load16_to_lds(offsets_[row][column % kColumns], LaneBytes<QK>::constant(column), lds);
   }
 
   DEVICE void advance(Cursor& cursor) const {
@@ -68,14 +93,14 @@ class ContiguousKv {
   u32 row_stride_;
 
  private:
-  u32 offsets_[kKeys / kSubtileKeys];
+  u32 offsets_[kKeys / kSubtileKeys][kColumns];
   BufferResource rows_{0, 0};
 };
 
 // A listed block is looked up as a page is, and its rows are then consecutive. After the list comes
 // block 0, which nobody reads.
-template <class Layout>
-class ListedKv : public ContiguousKv<Layout> {
+template <class Layout, class QK>
+class ListedKv : public ContiguousKv<Layout, QK> {
  public:
   static constexpr bool kLooksUp = true;
   using Blocks = BlockList<Layout::kBlockN>;
@@ -94,7 +119,7 @@ class ListedKv : public ContiguousKv<Layout> {
     int bytes_left;  // of the list
   };
 
-  using ContiguousKv<Layout>::ContiguousKv;
+  using ContiguousKv<Layout, QK>::ContiguousKv;
 
   DEVICE void look_up_pages(const Cursor& cursor) {
     block_ =
@@ -104,7 +129,8 @@ class ListedKv : public ContiguousKv<Layout> {
 
   DEVICE void locate(const Cursor& cursor) {
     const u32 row = readlane(block_, 0) * Layout::kBlockN;
-    ContiguousKv<Layout>::locate(cursor.address + u64(row) * this->row_stride_, cursor.rows - row);
+    ContiguousKv<Layout, QK>::locate(cursor.address + u64(row) * this->row_stride_,
+                                     cursor.rows - row);
   }
 
   DEVICE void advance(Cursor& cursor) const { cursor.entry += 4, cursor.bytes_left -= 4; }
@@ -114,7 +140,7 @@ class ListedKv : public ContiguousKv<Layout> {
 };
 
 // Keys past the end repeat the last one, which is quicker than selecting zeros. They are masked.
-template <class Layout>
+template <class Layout, class QK>
 class PagedKv {
   static constexpr int kSubtileRows = LoadShare<Layout>::kKeys / kSubtileKeys;
   static_assert(kSubtileRows <= 2, "`locate` broadcasts from two lanes of a quad");
@@ -141,12 +167,13 @@ class PagedKv {
   };
 
   // A quad loads one key of each subtile row, and its lane i finds that of row i % kSubtileRows.
-  DEVICE PagedKv(const Params& params, const Tensor& tensor, const Lane& lane)
+  DEVICE PagedKv(const Params& params, const Tensor& tensor, const LaneBytes<QK>& bytes)
       : pool_(params, tensor),
-        own_key_(lane.id % kSubtileRows * kSubtileKeys + lane.id / 4),
-        origin_(u64(&kZeroRow) + byte_to_load(lane)) {
+        bytes_(bytes),
+        own_key_(lane_id() % kSubtileRows * kSubtileKeys + lane_id() / 4),
+        origin_(u64(&kZeroRow) + (kMayBeNarrow ? 0 : bytes.variable(0))) {
     pin_vgpr(own_key_);
-    pin_vgpr(origin_);
+    if (!kMayBeNarrow) pin_vgpr(origin_);
   }
 
   // These three come an iteration before `locate`, so that no load waits for two trips to memory.
@@ -173,14 +200,18 @@ class PagedKv {
     UNROLL for (u64& address : addresses_) pin_vgpr(address);
   }
 
-  DEVICE void load(int subtile_row, int byte, u32 lds) const {
-    load16_to_lds(addresses_[subtile_row], byte, lds);
+  DEVICE void load(int row, int column, u32 lds) const {
+    const u32 byte = kMayBeNarrow ? bytes_.variable(column) : 0;
+    load16_to_lds(addresses_[row] + byte, bytes_.constant(column), lds);
   }
 
   DEVICE void advance(Cursor& cursor) const { cursor.key += Layout::kBlockN; }
 
  private:
+  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
+
   PagePool pool_;
+  LaneBytes<QK> bytes_;
   u32 own_key_;
   u64 origin_;
   u32 key_;

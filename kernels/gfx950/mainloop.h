@@ -28,7 +28,7 @@ class Mainloop {
   using QK = typename Config::QK;
   using PV = typename Config::PV;
   using Softmax = typename Config::Softmax;
-  using QLoader = QueryLoader<QK::kHeadDim, QK::kEarlyQueryLoads>;
+  using QLoader = QueryLoader<QK>;
   using Plan = JobPlan<Config>;
   using Job = InLanes<Plan>;
   using Outputs = typename Layout::Outputs;
@@ -40,7 +40,7 @@ class Mainloop {
         qk_(params, Config::Loader::kPaged),
         prefetcher_(params, wave, first),
         matrix_(Lane()),
-        queries_(QK::query_format(params.format) == Format::kFp8, params.q.row_stride, Lane()),
+        queries_(QK::query_format(params.format) == Format::kFp8, params.q, Lane()),
         query_lead_(queries_.early_batches() + wave % kGroupWaves),
         softmax_setup_(params) {
     queries_.locate((*first).q.buffer());
@@ -74,7 +74,7 @@ class Mainloop {
  private:
   DEVICE void attend(const Plan& plan, Job& job, const typename QK::Queries& q, Softmax& softmax,
                      Outputs& o) {
-    constexpr int kTiles = Layout::kKeyTiles;
+    constexpr int kTiles = Layout::kKeyTiles, kFirstTiles = (kTiles + 1) / 2;
     const auto& blocks = plan.own_blocks;
     typename Config::Scales::Reader scales(plan.scales);
     int block = blocks.first;
@@ -114,11 +114,11 @@ class Mainloop {
         fresh.mask.apply(fresh.own_blocks, block, s, softmax, o);
       }
       softmax.update_row_max(s, o, QK::score_map(q, scales));
-      softmax.template to_probabilities<0, kTiles / 2>(s, p);
+      softmax.template to_probabilities<0, kFirstTiles>(s, p);
       scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
       matrix_.read_first_values();
-      softmax.template to_probabilities<kTiles / 2, kTiles>(s, p);
-      prefetcher_.template wait<QLoader::kBatchLoads>(loads_queries());
+      softmax.template to_probabilities<kFirstTiles, kTiles>(s, p);
+      prefetcher_.template wait<QLoader::kMostEarly ? QLoader::kBatchLoads : 0>(loads_queries());
       set_priority<1>();
       unfenced_barrier();
 
@@ -126,7 +126,8 @@ class Mainloop {
                       [&](int i) { run_tasks(Issue<Config>::kPv.under[i]); });
     } while (block < blocks.end);
     set_priority<0>();
-    if (block == first_q_block) queries_.load(1);  // the wave had only one block
+    if (QLoader::kMostEarly && block == first_q_block)
+      queries_.load(1);  // the wave had only one block
     queries_.load_from(QLoader::kMostEarly);
   }
 
@@ -156,8 +157,9 @@ class Mainloop {
       if (params.lse && lane.half == 0) store_lse(params, rows, lane.row, end.lse);
       normalizer = end.normalizer;
     }
-    Epilogue<Layout>::store_output(plan.out, QK::query_format(plan.format), o,
-                                   normalizer * descale);
+    Epilogue<Layout>::store_output(
+        plan.out, is_16bit(PV::kFormat) ? plan.out_row_bytes : 2 * Layout::kHeadDimV,
+        QK::query_format(plan.format), o, normalizer * descale);
   }
 
   bool trails_;

@@ -27,7 +27,8 @@ class KvPrefetcher {
   DEVICE KvPrefetcher(const Params& params, u32 wave, Job& first)
       : share_(wave),
         ring_(share_.of_v ? Rings<Config>::values() : Rings<Config>::keys()),
-        loader_(params, share_.tensor(params), Lane()),
+        loader_(params, share_.tensor(params),
+                LaneBytes<typename Config::QK>(share_.tensor(params), share_.first_byte)),
         now_(loads_of(first)),
         next_(now_) {
     if (Loader::kLooksUp) settle_sgprs();
@@ -88,8 +89,8 @@ class KvPrefetcher {
 
  private:
   static constexpr int kSubtileRows = Share::kKeys / kSubtileKeys;
-  static constexpr int kKeyColumns = Config::QK::kRowBytes / kSubtileWidth;
-  static constexpr int kValueColumns = Config::PV::kRowBytes / kSubtileWidth;
+  static constexpr int kKeyColumns = Config::QK::kRowBytes / kSubtileWidth / Share::kRowShares;
+  static constexpr int kValueColumns = Config::PV::kRowBytes / kSubtileWidth / Share::kRowShares;
   static constexpr int kLoads = kSubtileRows * kValueColumns;
   static_assert(kLoads == 4, "the issue tables place four loads");
   static_assert(kKeyColumns >= kValueColumns, "only K may have further columns");
@@ -104,8 +105,9 @@ class KvPrefetcher {
   DEVICE static JobLoads loads_of(Job& job) { return {(*job).loads, (*job).iterations}; }
 
   DEVICE void load(int row, int column) const {
-    const u32 subtile = ring_.subtile(share_.first_key + kSubtileKeys * row, column);
-    loader_.load(row, kSubtileWidth * column, ring_.start + subtile + stage_);
+    const u32 subtile = ring_.subtile(share_.first_key + kSubtileKeys * row,
+                                      share_.first_byte / kSubtileWidth + column);
+    loader_.load(row, column, ring_.start + subtile + stage_);
   }
 
   Share share_;

@@ -15,7 +15,7 @@ class Pv16Bit {
   static constexpr int kStepKeys = 16, kSteps = Layout::kBlockN / kStepKeys;
 
   // Fragments that are read during the softmax, and that are in flight during the product.
-  static constexpr int kReadEarly = 3, kReadAhead = 5;
+  static constexpr int kReadEarly = 3, kReadAhead = kSteps > 2 ? 5 : 3;
 
   struct Probabilities {
     u32x4 steps[kSteps];  // in the order of the scores
@@ -51,12 +51,15 @@ class Pv16Bit {
   //   rows of A     quarter 0   1   2   3     read by lanes
   //   0-3, 8-11             1   .   1   .     0-15, 32-47
   //   4-7, 12-15            .   1   .   1     16-31, 48-63
-  static constexpr bool kSumsRowsByMfma = true;
-  using RowSum = f32x4;  // four times the same
+  //
+  // At head dim 256 there are no registers for that, but vector cycles to spare: a lane adds up its
+  // own keys.
+  static constexpr bool kSumsRowsByMfma = Layout::kHeadDimV <= 128, kSumsMixRows = kSumsRowsByMfma;
+  using RowSum = Vector<float, kSumsRowsByMfma ? 4 : 1>;  // all the same
 
   DEVICE explicit Pv16Bit(const Lane& lane)
       : selector_(lane.id / 4 % 2 == lane.id / 16 % 2 ? pack_16bit<Half>(1, 1) : 0) {
-    pin_vgpr(selector_);
+    if (kSumsRowsByMfma) pin_vgpr(selector_);
   }
 
   DEVICE RowSum add_row_sum(const Probabilities& p, int step, RowSum sum) const {
@@ -66,7 +69,7 @@ class Pv16Bit {
   // ---- For the softmax ----
 
   DEVICE static void pack(const typename Layout::Scores& weights, int tile, Probabilities& p,
-                          RowSum (&)[1]) {
+                          RowSum (&sums)[1]) {
     UNROLL for (int half = 0; half < 2; ++half) {
       u32x4& step = p.steps[2 * tile + half];
       UNROLL for (int i = 0; i < 4; ++i) {
@@ -74,10 +77,17 @@ class Pv16Bit {
             pack_16bit<Half>(weights[tile][8 * half + 2 * i], weights[tile][8 * half + 2 * i + 1]);
       }
       pin_vgpr(step);  // or this work would sink into the matrix phase
+      if constexpr (!kSumsRowsByMfma) {
+        float sum = sums[0][0];
+        UNROLL for (int i = 0; i < 8; ++i) sum += bit_cast<Vector<Half, 8>>(step)[i];
+        pin_vgpr(sum), sums[0] = sum;
+      }
     }
   }
 
-  DEVICE static void total(const RowSum (&sums)[1], float (&totals)[1]) { totals[0] = sums[0][0]; }
+  DEVICE static void total(const RowSum (&sums)[1], float (&totals)[1]) {
+    totals[0] = kSumsRowsByMfma ? sums[0][0] : reduce_row(sums[0][0], add);
+  }
 
  private:
   u32x4 selector_;

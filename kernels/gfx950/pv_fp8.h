@@ -62,6 +62,7 @@ class PvFp8 {
   //   1, 9        . . 1 1 . . 1 1    . . . . . . . .
   //   4, 12       . . . . . . . .    1 1 . . 1 1 . .           16-31, 48-63
   //   5, 13       . . . . . . . .    . . 1 1 . . 1 1
+  static constexpr bool kSumsRowsByMfma = true;
   using RowSum = f32x4;
   static constexpr int kSumTerms = 2;
 

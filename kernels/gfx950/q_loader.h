@@ -6,15 +6,16 @@
 
 namespace wavepair {
 
-// kEarlyLoads, of four registers each, are as many as the main loop has registers for.
-template <int kHeadDim, int kEarlyLoads>
+// The early loads, of four registers each, are as many as the main loop has registers for.
+template <class QK>
 class QueryLoader {
+  static constexpr int kHeadDim = QK::kHeadDim, kEarlyLoads = QK::kEarlyQueryLoads;
   static constexpr int kLoads = kHeadDim / 16;
 
  public:
   // Batches that are loaded while the main loop runs. The rest wait for its end.
-  static constexpr int kMostEarly = 2;
-  static constexpr int kBatchLoads = kEarlyLoads / kMostEarly;
+  static constexpr int kMostEarly = kEarlyLoads ? 2 : 0;
+  static constexpr int kBatchLoads = kEarlyLoads ? kEarlyLoads / 2 : 4;
   static constexpr int kBatches = kLoads / kBatchLoads;
   static_assert(kBatchLoads <= 4, "more would fill the memory queue");
   static_assert(kLoads % (2 * kBatchLoads) == 0, "FP8 queries take half of the batches");
@@ -23,11 +24,13 @@ class QueryLoader {
   // with runs of 16.
   RawRow<kHeadDim> raw;
 
-  DEVICE QueryLoader(bool is_fp8, u32 row_stride, const Lane& lane) : is_fp8_(is_fp8) {
+  DEVICE QueryLoader(bool is_fp8, const Tensor& q, const Lane& lane)
+      : is_fp8_(is_fp8), row_bytes_(q.row_bytes) {
     const u32 run = is_fp8_ ? 16 : 32;
-    offsets_[0] = lane.row * row_stride + run * lane.half;
+    offsets_[0] = lane.row * q.row_stride + run * lane.half;
     offsets_[1] = offsets_[0] + (48 - run);
-    UNROLL for (u32& offset : offsets_) pin_vgpr(offset);
+    pin_vgpr(offsets_[0]);
+    if (!kMayBeNarrow) pin_vgpr(offsets_[1]);
   }
 
   DEVICE u32 early_batches() const { return is_fp8_ ? kBatches / 2 : kMostEarly; }
@@ -36,8 +39,13 @@ class QueryLoader {
 
   DEVICE void load(int batch) {
     if (is_fp8_ && batch >= kBatches / 2) return;
+    if (kMayBeNarrow) pin_vgpr(offsets_[0]);  // or every load's offset would hold a register
+    const u32 half_byte = kMayBeNarrow ? 32 * Lane().half : 0;
     UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
-      raw[i / 2][i % 2] = rows_.load<u32x4>(offsets_[i % 2] + i / 2 * 64);
+      const u32 byte = i / 2 * 64 + i % 2 * 16;  // channels past a narrow head's end are zeros
+      raw[i / 2][i % 2] = rows_.load<u32x4>(
+          kMayBeNarrow ? offset_within_row(offsets_[0], half_byte + byte, row_bytes_) + byte
+                       : offsets_[i % 2] + i / 2 * 64);
     }
   }
 
@@ -53,7 +61,10 @@ class QueryLoader {
   DEVICE void wait() { UNROLL for (int i = 0; i < kLoads; ++i) pin_vgpr(raw[i / 2][i % 2]); }
 
  private:
+  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
+
   bool is_fp8_;
+  u32 row_bytes_;
   u32 offsets_[2];
   BufferResource rows_{0, 0};
 };

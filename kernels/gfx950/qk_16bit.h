@@ -14,8 +14,8 @@ struct Qk16Bit {
   static constexpr SetOf<Format> kQueryFormats = set_of(kFormat);
   static constexpr int kHeadDim = kDim, kRowBytes = kDim * sizeof(Half);
   static constexpr int kSteps = kHeadDim / 16;
-  static constexpr int kReadAhead = 6;  // fragments
-  static constexpr int kEarlyQueryLoads = 8;
+  static constexpr int kReadAhead = kDim > 192 ? 3 : 6;  // fragments: as many as fit
+  static constexpr int kEarlyQueryLoads = kDim > 192 ? 0 : kDim > 128 ? 4 : kSteps;
 
   DEVICE static Format query_format(Format) { return kFormat; }
 

@@ -12,6 +12,15 @@ DEVICE float maximum_magnitude(float a, float b) {
   return bit_cast<float>(max(bit_cast<u32>(a), bit_cast<u32>(b)));
 }
 
+// sum + both fp16 halves of `pair`, in fp32. The factor is hidden, or the compiler would convert
+// each half first.
+DEVICE float add_halves(u32 pair, float sum) {
+  const auto halves = bit_cast<Vector<_Float16, 2>>(pair);
+  float one = 1;
+  asm("" : "+s"(one));
+  return fma(halves[1], one, fma(halves[0], one, sum));
+}
+
 // ---- FP8: e4m3fnuz, up to 240. It has no -0, and that code is its only NaN. ----
 
 constexpr bool kFp8IsFnuz = true;

@@ -41,7 +41,9 @@ DEVICE u32 sign_extend_bit(u32 word, int bit) {
 // spared.
 DEVICE float hide_if_bit(float x, u32 word, int bit) {
   const u32 all = sign_extend_bit(word, bit);
-  return bit_cast<float>((all & bit_cast<u32>(-kInfinity)) | (~all & bit_cast<u32>(x)));
+  u32 hidden = bit_cast<u32>(-kInfinity);
+  asm("" : "+s"(hidden));  // as a literal it would take an instruction of its own
+  return bit_cast<float>((all & hidden) | (~all & bit_cast<u32>(x)));
 }
 
 // v_perm_b32: parts of two words, with `first`'s in the low half of the result.

@@ -5,6 +5,11 @@
 
 namespace wavepair {
 
+// `offset`, or one that no buffer here reaches if the chunk at `byte` of its row lies past the end.
+DEVICE u32 offset_within_row(u32 offset, u32 byte, u32 row_bytes) {
+  return offset | ((row_bytes - 1 - byte) & 1u << 31);
+}
+
 // A wave-uniform range of memory. Beyond its end loads give 0 and stores are dropped. Its base has
 // 64 bits, so moving the base reaches any address with 32-bit offsets.
 class BufferResource {

@@ -46,6 +46,8 @@ DEVICE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
+DEVICE u32x4 concat(u32x2 low, u32x2 high) { return {low[0], low[1], high[0], high[1]}; }
+
 DEVICE u32x8 concat(u32x4 low, u32x4 high) {
   return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
 }

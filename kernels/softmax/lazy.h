@@ -97,9 +97,10 @@ class LazySoftmax {
   static constexpr float kRescaleThreshold = 8;  // log2: no probability exceeds 256
   static constexpr int kTileValues = sizeof(typename Layout::MmaTile) / sizeof(float);
 
-  // Where an MFMA sums the rows, one row's NaN would spoil another's sum, as 0 * NaN. So a NaN or
-  // infinite score must instead make row_max NaN, which poisons O, and leave probabilities of 0.
-  static constexpr bool kKeepsPFinite = PV::kSumsRowsByMfma;
+  // Where an MFMA sums two rows at once, one row's NaN would spoil another's sum, as 0 * NaN. So a
+  // NaN or infinite score must instead make row_max NaN, which poisons O, and leave probabilities
+  // of 0.
+  static constexpr bool kKeepsPFinite = PV::kSumsMixRows;
   DEVICE static float max_of(float a, float b) {
     return kKeepsPFinite ? maximum(a, b) : fmax(a, b);
   }

@@ -111,7 +111,7 @@ def select(call: Call) -> Kernels | Refusal:
         f"{dtype_name(call.dtype)} with precision={precision.name!r}": lambda each: (
             q in each.dtypes and (each.qk, each.pv) == formats
         ),
-        "head dims {}/{}".format(*dims): lambda each: (each.head_dim, each.head_dim_v) == dims,
+        "head dims {}/{}".format(*dims): lambda each: _holds(each, *dims, exactly=quantizes),
         "a block_table" if paged else "contiguous keys": lambda each: each.paged == paged,
         "softcap in 8 bits": lambda each: not call.softcap or Feature.SOFTCAP in features(each),
         "these features together": lambda each: (
@@ -123,6 +123,8 @@ def select(call: Call) -> Kernels | Refusal:
         if not (fitting := list(filter(is_met, fitting))):
             return f"no {arch} kernel for {need}"
 
+    narrowest = min((each.head_dim, each.head_dim_v) for each in fitting)
+    fitting = [each for each in fitting if (each.head_dim, each.head_dim_v) == narrowest]
     # A chip need not have every rounding or form of P. The most accurate then stands in.
     fitting = _prefer(fitting, "rounding", ROUNDINGS[call.rounding], "nearest_even")
     fitting = _prefer(fitting, "p_form", "lean" if precision.lean_p else "exact", "exact")
@@ -131,6 +133,14 @@ def select(call: Call) -> Kernels | Refusal:
     smooths = precision.rotate or precision.removes_mean_key
     chosen = _with_passes(fitting[0], call.dtype, quantizes, smooths)
     return chosen._replace(key_mask=kernels(arch, "key_mask")[0]) if masks_keys else chosen
+
+
+def _holds(kernel: Kernel, head_dim: int, head_dim_v: int, exactly: bool) -> bool:
+    """A 16-bit kernel takes narrower heads too, in chunks of 8 channels. The passes do not."""
+    if exactly or kernel.pv == "fp8":
+        return (kernel.head_dim, kernel.head_dim_v) == (head_dim, head_dim_v)
+    whole_chunks = head_dim % 8 == head_dim_v % 8 == 0
+    return whole_chunks and head_dim <= kernel.head_dim and head_dim_v <= kernel.head_dim_v
 
 
 def _prefer(among: list[Kernel], field: str, *values: str) -> list[Kernel]:
