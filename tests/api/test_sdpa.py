@@ -76,6 +76,14 @@ def test_the_rest_goes_to_pytorch_and_is_counted(queries, options, served_by, mo
         ours(*tensors, **options)
 
 
+def test_decode_stays_with_pytorch_unless_a_path_is_forced(served_by, monkeypatch):
+    tensors = inputs((1, 2, 1), (1, 2, 20))
+    with served_by(framework=1, hip=1):
+        ours(*tensors)
+        monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+        check(ours(*tensors), tensors)
+
+
 def test_training_still_works(served_by):
     q, k, v = inputs((1, 2, 9), (1, 2, 20))
     with served_by(framework=1):

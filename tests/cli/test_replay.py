@@ -54,7 +54,6 @@ def test_the_advice_holds_when_it_is_applied(in_this_process, command, monkeypat
     cycles = property(lambda plan: 1e6 if "8" in plan.kernel else 2e6, lambda plan, value: None)
     monkeypatch.setattr("wavepair.paths.hip.planner.HipPlan.cycles", cycles, raising=False)
     monkeypatch.setattr(choice, "_why_slower", lambda reduced, exact: None)
-    monkeypatch.setattr(replay, "DENSITIES", (1.0,))
     status, out, _ = command("bench", tmp_path, "--max-error=3.3%", "--plot", tmp_path / "plot.svg")
     assert status == 0 and "6 calls from 6 layers, as 2 shapes" in out, out
     assert "wavepair_int8" in (tmp_path / "plot.svg").read_text()
@@ -120,6 +119,18 @@ def test_the_advice_is_the_fastest_and_its_settings_mean_what_it_assumed(monkeyp
     assert max(errors[x][applied[x]] for x in places) == found.error < 0.05
     assert advice.fastest(choices, costs, errors, 0.003)[:2] == (Choice(), {})
     assert advice.fastest(choices, costs, {}, 0.05)[:2] == (Choice(), {})  # no samples
+
+
+def test_densities_are_offered_only_where_they_would_pay():
+    here = Machine(Chip("gfx942", 304, simulated=True), "", 0, {})
+    video = KIND._replace(heads=12, kv_heads=12, varlen=False, causal=False)
+
+    def densities(*shapes):
+        return {each.density for each in replay._choices(list(shapes), here)}
+
+    long, short = (Shape(video, (n,), (n,)) for n in (32760, 300))
+    assert densities(long, short) == set(replay.DENSITIES)
+    assert densities(short) == densities(long, Shape(KIND, (9,), (9,))) == {1}
 
 
 def test_merging_shapes_keeps_each_layers_work():

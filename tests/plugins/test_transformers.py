@@ -85,6 +85,14 @@ def test_generate(strict, served_by, family, cache):
     assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-5
 
 
+def test_unforced_a_prefill_is_ours_and_decode_is_sdpas(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    ours = pair("Llama", head_dim=128)[1].bfloat16()
+    options = {"attention_mask": LEFT, "min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False}
+    with served_by(hip=2, framework=4):
+        assert ours.generate(IDS, **options).shape == (2, 15)
+
+
 def test_a_prefill_after_cached_tokens(strict):
     stock, ours = pair("Llama")
     cache = ours(IDS[:, :7], attention_mask=LEFT[:, :7]).past_key_values
@@ -126,8 +134,8 @@ def test_a_model_with_attention_of_its_own_is_refused():
         AutoModel.from_config(transformers.BloomConfig(**SIZES), attn_implementation="wavepair")
 
 
-def test_each_layer_has_its_own_name_and_precision(monkeypatch):
-    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=1")
+def test_each_layer_has_its_own_name_and_precision(monkeypatch, caplog):
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=1,layer=7")
     asked, refusal = {}, dispatcher.refusal
 
     def note(route):
@@ -139,6 +147,7 @@ def test_each_layer_has_its_own_name_and_precision(monkeypatch):
         model.set_attn_implementation("wavepair_int8")
         model(IDS)
     assert list(asked.values()) == ["int8", "native"] * 2
+    assert "layer=7 goes past the last layer" in caplog.text
 
 
 @pytest.mark.slow

@@ -43,6 +43,12 @@ def plan(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) 
     return route if isinstance(route, Refusal) else route.plan or dispatcher.refusal(route)
 
 
+def why_decode(seqlen_q: int) -> Refusal | None:
+    """For a caller that has no decode path of its own to tell apart."""
+    is_decode = seqlen_q == 1 and not settings.forced_path()
+    return "a single query is bound by memory, and stays with PyTorch" if is_decode else None
+
+
 def leave_to_framework(reason: str) -> None:
     """Records that the framework's own kernel serves a call, unless WAVEPAIR_PATH forbids that."""
     report_refusal(reason)

@@ -130,6 +130,8 @@ def _offered(
         return "no support for these shapes"
     *batch, heads, kv_heads = leading
     seqlen_q, seqlen_k, shape = q.shape[-2], k.shape[-2], _output_shape(q, k, v, leading)
+    if refusal := offer.why_decode(seqlen_q):
+        return refusal
     if mask is not None:
         if options["causal"] or not _masks_only_keys(mask, batch, len(shape), seqlen_k):
             return "no support for an attn_mask other than boolean key padding"

@@ -226,12 +226,17 @@ def _report(
 
 
 def _choices(shapes: list[Shape], here: Machine) -> list[Choice]:
-    """Those that a kernel of ours has for some shape. An LLM's attention is never sparse."""
+    """Those that a kernel of ours has for some shape, at a density that would pay there.
+
+    An LLM's attention is never sparse.
+    """
     densities = DENSITIES[:1] if any(shape.kind.causal for shape in shapes) else DENSITIES
 
     def has_kernel(each: Choice, shape: Shape) -> bool:
-        possible = each.density == 1 or traffic.may_be_sparse(shape.kind)
-        return possible and bool(ours.path_of(each.of(traffic.call_of(shape, here.chip))))
+        call = each.of(traffic.call_of(shape, here.chip))
+        if call.sparse and not traffic.may_be_sparse(shape.kind):
+            return False
+        return bool(ours.path_of(call)) and dispatcher.explain(call, None).density == each.density
 
     every = [Choice(precision, density) for density in densities for precision in PRECISIONS]
     found = [each for each in every if any(map(partial(has_kernel, each), shapes))]

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import wavepair
 from wavepair.api import offer, sdpa
-from wavepair.core import settings, site, stats
+from wavepair.core import site
 from wavepair.core.plan import Refusal
 from wavepair.plugins import integration, precision_policy
 from wavepair.plugins.transformers import patterns
@@ -67,8 +67,10 @@ def _eagerly(
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     if pattern is None or named.get("position_bias") is not None:
         reason = "no support for a bias, or a mask beyond padding, windows and packed documents"
+    elif trains:
+        reason = "an input requires grad; run inference under torch.no_grad()"
     else:
-        reason = "an input requires grad; run inference under torch.no_grad()" if trains else ""
+        reason = "" if extras else offer.why_decode(query.shape[2]) or ""
     if reason and extras:
         raise wavepair.UnsupportedCallError(f"{reason}. SDPA has no {', '.join(extras)}: use eager")
     if reason:
@@ -164,8 +166,8 @@ def _once(owner: Tensor, layer: str, question: Any, answer: Callable[[], Any]) -
 def _meet(name: str, module: Any) -> str:
     """Names a layer. One with no number gets the order of its first call."""
     integration.announce("transformers", name)
-    if settings.density() < 1:
-        stats.warn_once("WAVEPAIR_DENSITY is for diffusion models; in transformers all stays dense")
+    layers = getattr(getattr(module, "config", None), "num_hidden_layers", 0)
+    precision_policy.report_unmatched_in_llm(integration.PRECISION_OF[name], layers)
     kind, index = type(module).__name__, getattr(module, "layer_idx", None)
     _met[kind, index] += 1
     repeat = _met[kind, index]
