@@ -102,6 +102,8 @@ def test_the_checks_reach_every_compiled_kernel(arch, monkeypatch):
                 monkeypatch.setenv("WAVEPAIR_FP8_P", p)
                 monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", mean_key)
                 steered = trial.with_precision(trial.precision.name)
+                if steered.sparse and steered.precision.reduced and p == "exact":
+                    continue  # the sparse kernels have only the lean P
                 launches, _ = hip.plan(steered).launches(operands)
                 reached |= {launch.kernel for launch in launches}
     assert reached == {kernel.name for kernel in manifest.kernels(arch)}

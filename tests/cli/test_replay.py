@@ -54,6 +54,7 @@ def test_the_advice_holds_when_it_is_applied(in_this_process, command, monkeypat
     cycles = property(lambda plan: 1e6 if "8" in plan.kernel else 2e6, lambda plan, value: None)
     monkeypatch.setattr("wavepair.paths.hip.planner.HipPlan.cycles", cycles, raising=False)
     monkeypatch.setattr(choice, "_why_slower", lambda reduced, exact: None)
+    monkeypatch.setattr(replay, "DENSITIES", (1.0,))
     status, out, _ = command("bench", tmp_path, "--max-error=3.3%", "--plot", tmp_path / "plot.svg")
     assert status == 0 and "6 calls from 6 layers, as 2 shapes" in out, out
     assert "wavepair_int8" in (tmp_path / "plot.svg").read_text()

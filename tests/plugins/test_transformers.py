@@ -4,7 +4,6 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from examples import activations
-from tests.support import models
 from tests.support.reference import relative_error
 from wavepair.core import site
 from wavepair.dispatch import dispatcher
@@ -162,20 +161,19 @@ def test_it_compiles_whole(strict, served_by):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_smollm2_on_a_left_padded_batch(monkeypatch, served_by, arch):
-    """Ours lies as near to fp32 as SDPA's bf16 does."""
+    """Its first 4 layers. Ours lies as near to fp32 as SDPA's bf16 does."""
     tokenizer = AutoTokenizer.from_pretrained(activations.MODEL, padding_side="left")
     text = activations.PASSAGE.read_text(encoding="utf-8")
     batch = tokenizer([text[:300], text[300:420]], padding=True, return_tensors="pt")
     real = batch.attention_mask.bool()
 
     def run(name, dtype):
-        model = AutoModel.from_pretrained(
-            models.smollm2(wide=True), dtype=dtype, attn_implementation=name
-        )
+        model = AutoModel.from_pretrained(activations.MODEL, dtype=dtype, attn_implementation=name)
+        model.layers = model.layers[:4]
         return model(**batch)[0][real]
 
     exact = run("sdpa", torch.float32)
     monkeypatch.setenv("WAVEPAIR_SIMULATE", arch)
-    with served_by(hip=2):
+    with served_by(hip=4):
         ours, stock = (relative_error(run(x, torch.bfloat16), exact) for x in ("wavepair", "sdpa"))
     assert not real.all() and ours < 1.25 * stock < 0.03

@@ -92,7 +92,7 @@ def variants(name: str, here: Machine) -> dict[str, Call] | str:
     """The calls whose self-checks cover a path here, or why it accepts none of them."""
     calls = {
         options: workloads.parse(f"2x2x512,{options}", here.chip).call
-        for options in workloads.in_each_precision(config.table("workloads")["checks"][name])
+        for options in workloads.expanded(config.table("workloads")["checks"][name])
     }
     plans = {options: paths.plan(name, call) for options, call in calls.items()}
     accepted = {each: call for each, call in calls.items() if not isinstance(plans[each], str)}

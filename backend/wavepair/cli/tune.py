@@ -126,7 +126,7 @@ def _workloads(options: Namespace, here: Machine) -> list[workloads.Workload]:
     if folder := workloads.recording_among(options.shapes):
         return _recorded(folder, here, options.rounding)
     sweep = config.table("workloads")["sweep"]
-    shapes = workloads.in_each_precision(sweep["shapes"])
+    shapes = workloads.expanded(sweep["shapes"])
     swept = [shape.format(length) for shape in shapes for length in sweep["lengths"]]
     names = options.shapes or [*workloads.models(), *swept]
     chosen = [workloads.parse(name, here.chip, options.rounding) for name in names]

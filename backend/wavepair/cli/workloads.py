@@ -52,9 +52,11 @@ def recording_among(names: list[str]) -> Path | None:
     return None
 
 
-def in_each_precision(shapes: list[str]) -> list[str]:
-    """A shape with `{reduced}` in it stands for one in each reduced precision."""
-    return list(dict.fromkeys(x.replace("{reduced}", name) for x in shapes for name in REDUCED))
+def expanded(shapes: list[str]) -> list[str]:
+    """A shape with `{reduced}`, `{dtype}` or `{dims}` in it stands for one with each of those."""
+    for name, values in {"reduced": REDUCED, **config.table("workloads").get("each", {})}.items():
+        shapes = [shape.replace(f"{{{name}}}", value) for shape in shapes for value in values]
+    return list(dict.fromkeys(shapes))
 
 
 def parse(text: str, chip: Chip, rounding: str = "rtne") -> Workload:
