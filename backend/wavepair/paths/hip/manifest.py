@@ -153,7 +153,8 @@ def _with_passes(attention: Kernel, dtype: torch.dtype, quantizes: bool, smooths
     half = formats_of(attention.code_object.arch)[output_dtype(dtype)]
 
     def find(role: str, *shared: str) -> Kernel:
-        for each in kernels(attention.code_object.arch, role):
+        own = attention.code_object  # which is loaded anyway
+        for each in sorted(kernels(own.arch, role), key=lambda x: x.code_object != own):
             if half in each.dtypes and all(vars(each)[x] == vars(attention)[x] for x in shared):
                 return each
         raise LookupError(f"{attention.name} has no {role} kernel for {half} with its {shared}")
