@@ -29,7 +29,7 @@ _TOPICS, _BLOCK = 512, 128
 
 
 def operands_of(call: Call, kind: str) -> Operands:
-    """ "uneven" tokens lie near topics, and heads differ in how much they favour their own."""
+    """If uneven, tokens lie near topics, and heads differ in how much they favour their own."""
     operands = samples.operands(call, DEVICE)
     if kind == "uneven":
         generator = torch.Generator(DEVICE).manual_seed(1)
@@ -77,12 +77,18 @@ def given_our_mask(call: Call, operands: Operands) -> Iterator[Contender]:
 
 
 def passes(contender: Contender) -> str:
-    """Microseconds in each kernel of one call."""
+    """Microseconds by which each kernel lengthens one call. They overlap, so this goes by ends."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(10**7)  # so that the host gets ahead
         contender.call()
         torch.cuda.synchronize()
-    spent = Counter({x.key[:20]: round(x.device_time_total) for x in profile.key_averages()})
-    return ", ".join(f"{name} {time}" for name, time in spent.most_common() if time)
+    kernels = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda x: x.time_range.end)
+    spent, now = Counter[str](), kernels[0].time_range.end
+    for kernel in kernels[1:]:
+        spent[kernel.name[:20]] += round(kernel.time_range.end - now)
+        now = kernel.time_range.end
+    return ", ".join(f"{name} {time}" for name, time in spent.most_common())
 
 
 def extra_mebibytes(contender: Contender) -> float:

@@ -36,8 +36,10 @@ def transformer() -> Any:
 
 
 @contextmanager
-def through_wavepair(model: Any, precision: str, **settings: str) -> Iterator[None]:
-    enable(model, precision)
+def through_wavepair(
+    model: Any, precision: str, density: float = 1.0, **settings: str
+) -> Iterator[None]:
+    enable(model, precision, density)
     with mock.patch.dict(os.environ, settings):
         yield
     model.reset_attention_backend()
@@ -55,6 +57,10 @@ def main() -> None:
         Contender("wavepair", step, ours("native")),
         Contender("wavepair INT8", step, ours("int8")),
         Contender("wavepair FP8", step, ours("fp8")),
+        # The first layer and cross-attention stay dense, as they do by default.
+        Contender("wavepair, density 0.25", step, ours("native", 0.25)),
+        Contender("wavepair INT8, density 0.25", step, ours("int8", 0.25)),
+        Contender("wavepair FP8, density 0.25", step, ours("fp8", 0.25)),
     ]
     untimed = [
         Contender("wavepair FP8, exact P", step, ours("fp8", WAVEPAIR_FP8_P="exact")),

@@ -25,6 +25,8 @@ key_mask = (torch.arange(333, device="cuda") % 3 > 0).repeat(2, 1)
 batched = "int8" if precision == "fp8" else precision
 wavepair.flash_attn_func(q, k, v, causal=True, key_mask=key_mask, precision=batched)
 
+wavepair.flash_attn_func(q, k, v, density=0.5, return_lse=True, precision=precision)
+
 # The long sequence is split along its keys.
 q_lengths, k_lengths = [9, 0, 141], [2000, 3, 130]
 q, k, v = (x[0] for x in normal_inputs(150, 2133, heads=8, kv_heads=2))

@@ -30,4 +30,4 @@ def test_the_sanitizer_finds_nothing(tool, precision):
         text=True,
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "{'triton': 3}" in finished.stdout
+    assert "{'triton': 4, 'sparse': 1}" in finished.stdout

@@ -60,7 +60,7 @@ def test_the_main_loop_computes_what_the_lists_say(attend, precision, dtype, mon
 
 
 def test_needles_are_found(attend):
-    inputs = on_gpu(sparse.needles(8000, 9001, heads=2))
+    inputs = on_gpu(sparse.needles(2000, 75600, heads=2, count=54))
     assert relative_error(attend(*inputs), attention(*inputs)[0]) < 0.1
 
 

@@ -41,6 +41,7 @@ def calls(arch):
         cache = {"block_table": table, "k_descale": torch.ones(1), "v_descale": torch.ones(1)}
         yield "FP8 cache", (q[0], *(x.to(fp8) for x in pools)), {**varlen, **cache}
         if arch == "sm_90":
+            yield "sparse", (q, k, v), {"density": 0.5, "return_lse": True}
             options = {**varlen, **cache, "precision": "fp8", "window_size": (5, 0)}
             yield "FP8 from a cache", (q[0], *(x.to(fp8) for x in pools)), options
 

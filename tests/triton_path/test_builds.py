@@ -29,7 +29,7 @@ def in_a_compiling_process(module, *arguments):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_variant_compiles_and_fits(arch):
     report = json.loads(in_a_compiling_process("tests.triton_path.builds", arch))
-    assert len(report) == 9 + (arch == "sm_90")
+    assert len(report) == 9 + 2 * (arch == "sm_90")
     for call, kernels in report.items():
         (attention,) = (kernel for kernel in kernels if kernel["name"].endswith("attend"))
         assert all(kernel["shared"] <= SHARED_BYTES[arch] for kernel in kernels), call
@@ -39,7 +39,7 @@ def test_every_variant_compiles_and_fits(arch):
         in_int8 = any(re.search("_i8|IGMMA", opcode) for opcode in attention["matrix"])
         assert in_int8 == (call == "INT8"), call
         assert attention["spilled"] <= (256 if arch == "sm_90" else 0), call
-        if arch == "sm_90" and (in_fp8 or call in ("causal", "paged")):
+        if arch == "sm_90" and (in_fp8 or call in ("causal", "paged", "sparse")):
             assert attention["name"] == "attend", f"{call}: not the Hopper kernel"
             assert attention["waits per MMA"] < 0.3, f"{call}: ptxas serialised the MMAs"
 

@@ -11,10 +11,12 @@ from wavepair import paths
 from wavepair.api.request import Request
 from wavepair.core import sparse_method
 from wavepair.core.devices import Chip
+from wavepair.core.plan import FunctionPlan
+from wavepair.dispatch import routing
 from wavepair.paths.triton import arguments
 from wavepair.paths.triton.sparse import Selector
 
-TILING = sparse_method.Tiling(128, 128, 2)
+TILING = sparse_method.Tiling(128, 128, 2, 32)
 
 
 def described(inputs, density):
@@ -23,8 +25,12 @@ def described(inputs, density):
     return call, arguments.problem(call, request.operands(call, None))
 
 
+def spread(points):
+    return sum((x - x.mean(1, keepdim=True)).square().sum() for x in points.split(128, 1))
+
+
 def test_they_order_and_choose_as_well_as_pytorch_does(device):
-    inputs = [x.to(device) for x in sparse.clustered(300, 1500, heads=2)]
+    inputs = [x.to(device) for x in sparse.clustered(900, 1500, heads=2)]
     call, problem = described(inputs, 0.4)
     lists, k_copy, v_copy = Selector(call, copies=True)(problem, *inputs)
     ours = lists.selection(call, 0)
@@ -41,12 +47,10 @@ def test_they_order_and_choose_as_well_as_pytorch_does(device):
     assert (ours.exact != sparse_method.choose(errors, 0.4)).sum() <= 2  # one near tie
     theirs = sparse_method.select(q, k, v, call.scale, 0.4, TILING)
     assert len({*ours.k_order[0, :128].tolist()} & {*theirs.k_order[0, :128].tolist()}) > 110
-    dense = (q @ k.mT * call.scale).softmax(2) @ v
-    our_error, their_error = (
-        relative_error(sparse_method.attend(q, k, v, call.scale, x, TILING)[0], dense)
-        for x in (ours, theirs)
-    )
-    assert our_error < 1.3 * their_error
+    # One swap changes every later split, so two orders agree only in how tight their groups are.
+    for points, *orders in zip(sparse_method.features(q, k), ours[:2], theirs[:2], strict=True):
+        our_spread, their_spread = (spread(sparse_method.ordered(points, x)) for x in orders)
+        assert our_spread < 1.1 * their_spread < 0.95 * spread(points)
 
 
 @pytest.mark.parametrize("levels", [1, 3, 0x7F00], ids="{} values".format)
@@ -72,3 +76,17 @@ def test_the_lists_hold_what_a_stable_sort_would_choose(device, levels):
 def test_the_portable_kernel_never_takes_a_sparse_call(arch, dim):
     call, _ = described([torch.empty(1, 9, 1, dim).bfloat16()] * 3, 0.5)
     assert "only the Hopper kernel" in paths.plan("triton", call._replace(chip=Chip(arch, 100)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "asked", "served"),
+    [
+        *((12, 16384, 16384, 0.25, 0.25), (3, 16384, 16384, 0.25, 1), (12, 16384, 16384, 0.9, 1)),
+        *((40, 75600, 512, 0.25, 1), (40, 512, 75600, 0.25, 1)),
+    ],
+)
+def test_hopper_runs_dense_what_would_not_gain(heads, queries, keys, asked, served):
+    q, k = (torch.empty(1, n, heads, 128, dtype=torch.bfloat16) for n in (queries, keys))
+    call = described((q, k, k), asked)[0]._replace(chip=Chip("sm_90", 132))
+    plan = FunctionPlan("hopper", None)
+    assert (routing.why_leave("triton", "dense", call, plan) is None) == (served < 1)

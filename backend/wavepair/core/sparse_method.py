@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     rows: int = 256  # queries that share a list
     keys: int = 64  # of a block
     row_step: int = 1  # a tile's blocks are ranked by every so many of its rows
+    features: int = FEATURES  # the tree goes by the first so many
 
 
 class Selection(NamedTuple):
@@ -48,7 +49,8 @@ def select(
     q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, tiling: Tiling
 ) -> Selection:
     q_features, k_features = features(q, k)
-    q_order, k_order = order(q_features, tiling.rows), order(k_features, tiling.keys, outliers=True)
+    q_order = order(q_features, tiling.rows, width=tiling.features)
+    k_order = order(k_features, tiling.keys, outliers=True, width=tiling.features)
     q, k, v = ordered(q, q_order), ordered(k, k_order), ordered(v, k_order)
     return Selection(q_order, k_order, choose(expected_errors(q * scale, k, v, tiling), density))
 
@@ -90,7 +92,7 @@ def features(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return (q - q_mean) @ q_basis, (k - k_mean) @ k_basis
 
 
-def order(features: Tensor, unit: int, outliers: bool = False) -> Tensor:
+def order(features: Tensor, unit: int, outliers: bool = False, width: int = FEATURES) -> Tensor:
     """Halves the tokens again and again, down to groups of `unit`. A partial group comes last.
 
     With `outliers` the first group is instead the tokens that lie farthest from the mean.
@@ -100,9 +102,9 @@ def order(features: Tensor, unit: int, outliers: bool = False) -> Tensor:
     order, units, ends = place.expand(heads, -1), -(-tokens // unit), place[-1:] + 1
     if outliers and units > 1:
         order = _partition(order, -features.square().sum(2), 0 * place, unit + 0 * place)
-        rest = _halve(features, order[:, unit:], unit, ends - unit)
+        rest = _halve(features[..., :width], order[:, unit:], unit, ends - unit)
         return torch.cat([order[:, :unit], rest], 1)
-    return _halve(features, order, unit, ends)
+    return _halve(features[..., :width], order, unit, ends)
 
 
 def expected_errors(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling) -> Tensor:

@@ -83,6 +83,8 @@ def _fact(name: str, call: Call, plan: Plan) -> Any:
         case "lead_over_aiter":
             theirs = aiter_cost.cycles(call)
             return theirs / plan.cycles if theirs and plan.cycles else math.inf
+        case "scores":
+            return call.all_queries * call.heads * call.seqlen_k
         case "kernel":
             return plan.kernel.partition(" ")[0]
         case "precision":

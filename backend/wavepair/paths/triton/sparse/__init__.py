@@ -50,6 +50,7 @@ class Selector:
         self._pooling = _Variant(str(call.dtype), copies=copies)
         self._ranking = _Variant(str(call.dtype), row_step=row_step)
         self._tiles, self._blocks = -(-call.seqlen_q // _UNIT), -(-call.seqlen_k // _UNIT)
+        self._rankers = -(-call.seqlen_q // (ranking.ROWS.value * row_step))  # for each head
         self.mean_keys = -(-self._blocks // _UNIT) * _UNIT
         self._keys = self.mean_keys + copies * self._blocks * _UNIT
         self._heads = call.batch * (call.heads + call.kv_heads)
@@ -59,11 +60,12 @@ class Selector:
         depths = [0, *range((max(self._tiles, self._blocks - 1) - 1).bit_length())]
         self._levels = [(depth, -(-units * _UNIT // (_PART << depth))) for depth in depths]
         self._counts = 256 * self._heads * max(parts << depth for depth, parts in self._levels)
+        self._lines = order.LINE.value * self._heads << depths[-1]
 
     def most_bytes(self, beside: int) -> int:
         """With what the caller allocates `beside` the result, by when the features are freed."""
         call, all_tiles = self._call, self._call.all_heads * self._tiles
-        ordering = (2 * FEATURES.value + 5) * self._tokens + 4 * self._counts
+        ordering = (2 * FEATURES.value + 9) * self._tokens + 4 * (self._counts + self._lines)
         ordering += 4 * self._heads * features.BASIS.value
         keys = 2 * _DIM * 2 * self._keys + (2 * _DIM + 4) * self.mean_keys
         tiles = all_tiles * (2 * self._blocks + self.mean_keys // 8 + 12)
@@ -85,8 +87,8 @@ class Selector:
         )  # fmt: skip
         table = k.new_empty(all_tiles * self._blocks, dtype=torch.int16)
         launch(
-            ranking.rank, self._ranking, all_tiles, places, problem, rows(q), means[0], k_variance,
-            v_variance, table,
+            ranking.rank, self._ranking, call.all_heads * self._rankers, places, problem, rows(q),
+            means[0], k_variance, v_variance, table,
         )  # fmt: skip
         return Selected(self._list(problem, table, places), both[0], both[1])
 
@@ -95,16 +97,19 @@ class Selector:
         bases = q.new_empty(self._heads * features.BASIS.value, dtype=torch.float32)
         launch(features.find_basis, self._typed, self._heads, bases, *inputs)
         points = q.new_empty(self._tokens * FEATURES.value, dtype=torch.bfloat16)
-        parts = self._levels[0][1]
-        launch(features.project, self._typed, self._heads * parts, points, bases, *inputs, parts)
+        norms, parts = q.new_empty(self._tokens, dtype=torch.float32), self._levels[0][1]
+        programs = self._heads * parts
+        launch(features.project, self._typed, programs, points, norms, bases, *inputs, parts)
 
         old, new = (q.new_empty(self._tokens, dtype=torch.int32) for _ in range(2))
         codes = q.new_empty(self._tokens, dtype=torch.uint8)
         counts = q.new_empty(self._counts, dtype=torch.int32)
+        lines = q.new_empty(self._lines, dtype=torch.float32)
         for nth, (depth, parts) in enumerate(self._levels):
             variant, programs = _Variant(outliers=nth == 0), self._heads * parts << depth
-            level = old, codes, counts, problem, depth, parts
-            launch(order.measure, variant, programs, points, *level)
+            source, level = points if nth else norms, (old, codes, counts, problem, depth, parts)
+            launch(order.aim, variant, self._heads << depth, lines, source, old, problem, depth)
+            launch(order.measure, variant, programs, lines, source, *level)
             launch(order.partition, variant, programs, new, *level)
             old, new = new, old
         return old
@@ -135,4 +140,4 @@ class Selector:
 @cache
 def _kernel(function: Any, variant: _Variant) -> Kernel:
     options = config.table("tiles")["sparse"].get(function.fn.__name__, {"num_warps": 1})
-    return Kernel(function, variant, **options)
+    return Kernel(function, variant, launch_pdl=True, **options)

@@ -15,7 +15,7 @@ from wavepair.core.sparse_method import Selection
 from wavepair.paths.triton.arguments import Problem
 from wavepair.paths.triton.numerics import steps
 from wavepair.paths.triton.sparse.ranking import ALWAYS
-from wavepair.paths.triton.sparse.tokens import UNIT
+from wavepair.paths.triton.sparse.tokens import UNIT, follow
 
 QUEUED = tl.constexpr(16)  # tiles that one program of `enqueue` places
 
@@ -66,6 +66,7 @@ def take_floor(
     ties: tl.tensor, problem: Problem, lists: Lists, limits: Limits, variant: tl.constexpr
 ) -> None:
     """Raises a tile's largest errors to infinity, and counts the high bytes."""
+    follow()
     threshold = 0
     for bit in range(15):
         trial = threshold | 0x4000 >> bit
@@ -84,6 +85,7 @@ def take_floor(
 def count_low_bytes(
     ties: tl.tensor, problem: Problem, lists: Lists, limits: Limits, variant: tl.constexpr
 ) -> None:
+    follow()
     high, _ = _find_byte(problem, lists, _HIGH_BYTES, _budget(limits))
     histogram = tl.zeros([256], tl.int32)
     for start in steps(0, lists.blocks, _CHUNK):
@@ -96,6 +98,7 @@ def count_low_bytes(
 def count_ties(
     ties: tl.tensor, problem: Problem, lists: Lists, limits: Limits, variant: tl.constexpr
 ) -> None:
+    follow()
     threshold, _ = _find_threshold(problem, lists, limits)
     count = _count_from(lists, threshold) - _count_from(lists, threshold + 1)
     tl.store(ties + tl.program_id(0), count)
@@ -108,6 +111,7 @@ def count_ties(
 def write(
     ties: tl.tensor, problem: Problem, lists: Lists, limits: Limits, variant: tl.constexpr
 ) -> None:
+    follow()
     threshold, room = _find_threshold(problem, lists, limits)
     sequence, head, place = _locate(problem)
     heads = _counters_of(problem, lists, sequence) + _HEADS
@@ -139,6 +143,7 @@ def enqueue(
 
     A tile that would outlast all the later heads' work moves forward, among tiles that do not.
     """
+    follow()
     tiles = tl.cdiv(problem.seqlen_q, UNIT)
     nth, part = (
         tl.program_id(0) // tl.cdiv(tiles, QUEUED),

@@ -1,8 +1,8 @@
-"""One level of the tree that orders the tokens, in two launches with a program for each part.
+"""One level of the tree that orders the tokens, in three launches.
 
-`measure` gives each token a byte for where it lies along its group's direction, and counts the
-bytes. `partition` finds the cut in those counts, and moves the tokens. A byte is enough, because
-a token that ties at the cut suits either side.
+`aim` finds each group's direction. `measure` gives each token a byte for where it lies along that,
+and counts the bytes of each part. `partition` finds the cut in those counts, and moves the tokens.
+A byte is enough, because a token that ties at the cut suits either side.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +12,11 @@ import triton.language as tl
 
 from wavepair.core import sparse_method
 from wavepair.paths.triton.arguments import Problem
-from wavepair.paths.triton.numerics import convert, steps
+from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sparse.features import rows_at
-from wavepair.paths.triton.sparse.tokens import PART, UNIT, nth_head, sample
+from wavepair.paths.triton.sparse.tokens import FEATURES, PART, UNIT, follow, nth_head, sample
+
+LINE = tl.constexpr(FEATURES + 4)  # a group's direction and offset, aligned
 
 _SAMPLES = tl.constexpr(sparse_method.SPLIT_SAMPLES)
 _ROUNDS = tl.constexpr(sparse_method.SPLIT_ROUNDS)
@@ -30,32 +32,52 @@ class Group(NamedTuple):
 
 
 @triton.jit
-def measure(
-    points: tl.tensor, order: tl.tensor, codes: tl.tensor, counts: tl.tensor, problem: Problem,
-    depth: int, parts: int, variant: tl.constexpr,
+def aim(
+    lines: tl.tensor, points: tl.tensor, order: tl.tensor, problem: Problem, depth: int,
+    variant: tl.constexpr,
 ) -> None:  # fmt: skip
-    group = _group(problem, depth, parts, variant)
-    first = group.part * PART
-    if (first < group.size) & (group.cut < group.size):
+    """A program for each group. A token's byte is to be features . direction + offset."""
+    follow()
+    group, line = _group(problem, depth, 1, variant), lines + tl.program_id(0).to(tl.int64) * LINE
+    if group.cut < group.size:
         sampled = sample(tl.arange(0, _SAMPLES), _SAMPLES, group.size)
-        x = _load(points, order, group, sampled, variant)
+        x = convert(_load(points, order, group, sampled, variant), tl.float32)
         if variant.outliers:  # bytes span 1/4 to 64 times the typical squared norm, largest first
-            gain, offset = -32.0, 192 + 32 * tl.sum(_log_energy(x)) / _SAMPLES
+            offset = 192 + 32 * tl.sum(x) / _SAMPLES
         else:  # bytes span two mean deviations to either side
             mean = tl.sum(x, 0) / _SAMPLES
             direction, along = _direction(x - mean[None, :])
-            gain = 64 * _SAMPLES / tl.maximum(tl.sum(tl.abs(along)), 1e-30)
-            offset = 128 - gain * tl.sum(mean * direction)
-        histogram = tl.zeros([256], tl.int32)
+            direction *= 64 * _SAMPLES / tl.maximum(tl.sum(tl.abs(along)), 1e-30)
+            direction = convert(convert(direction, tl.bfloat16), tl.float32)
+            tl.store(line + tl.arange(0, FEATURES), direction)
+            offset = 128 - tl.sum(mean * direction)
+        tl.store(line + FEATURES, offset)
+
+
+@triton.jit
+def measure(
+    lines: tl.tensor, points: tl.tensor, order: tl.tensor, codes: tl.tensor, counts: tl.tensor,
+    problem: Problem, depth: int, parts: int, variant: tl.constexpr,
+) -> None:  # fmt: skip
+    follow()
+    group = _group(problem, depth, parts, variant)
+    first, line = group.part * PART, lines + (tl.program_id(0) // parts).to(tl.int64) * LINE
+    if (first < group.size) & (group.cut < group.size):
+        offset = tl.load(line + FEATURES)
+        if not variant.outliers:  # in the fewest columns that the matrix unit takes
+            direction = tl.load(line + tl.arange(0, FEATURES))[:, None].broadcast_to(FEATURES, 16)
+            direction = convert(direction, tl.bfloat16)
         for start in steps(first, tl.minimum(first + PART, group.size), _CHUNK):
             place = start + tl.arange(0, _CHUNK)
             x = _load(points, order, group, tl.minimum(place, group.size - 1), variant)
-            value = _log_energy(x) if variant.outliers else tl.sum(x * direction[None, :], 1)
-            value = value * gain + offset
+            value = offset + (-32 * x if variant.outliers else tl.max(dot(x, direction), 1))
             code = tl.where(value > 0, tl.minimum(value, 255.0), 0.0).to(tl.int32)  # NaN gives 0
             target = codes + group.head.start + group.start + place
             tl.store(target, code.to(tl.uint8), place < group.size)
-            histogram += tl.histogram(code, 256, place < group.size)
+        tl.debug_barrier()  # read back, so that each byte is in one thread only
+        place = first + tl.arange(0, PART)
+        stored = tl.load(codes + group.head.start + group.start + place, place < group.size, 0)
+        histogram = tl.histogram(stored.to(tl.int32), 256, place < group.size)
         tl.store(counts + tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256), histogram)
 
 
@@ -64,35 +86,33 @@ def partition(
     new: tl.tensor, order: tl.tensor, codes: tl.tensor, counts: tl.tensor, problem: Problem,
     depth: int, parts: int, variant: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     group = _group(problem, depth, parts, variant)
     first, base, splits = group.part * PART, group.head.start + group.start, group.cut < group.size
     if first < group.size:
+        place = first + tl.arange(0, PART)
+        token = place if variant.outliers else tl.load(order + base + place, place < group.size)
+        code = tl.load(codes + base + place, (place < group.size) & splits, 0).to(tl.int32)
+
         byte, row = tl.arange(0, 256), tl.arange(0, 8)[:, None]
         histograms = counts + (tl.program_id(0) - group.part).to(tl.int64) * 256 + byte[None, :]
-        total, earlier = tl.zeros([256], tl.int32), tl.zeros([256], tl.int32)
+        totals, earliers = tl.zeros([8, 256], tl.int32), tl.zeros([8, 256], tl.int32)
         filled = tl.where(splits, tl.cdiv(group.size, PART), 0)
         for part in steps(0, filled, 8):
             each = tl.load(histograms + (part + row) * 256, part + row < filled, 0)
-            total += tl.sum(each, 0)
-            earlier += tl.sum(tl.where(part + row < group.part, each, 0), 0)
+            totals += each
+            earliers += tl.where(part + row < group.part, each, 0)
+        total, earlier = tl.sum(totals, 0), tl.sum(earliers, 0)
         below = tl.cumsum(total, 0) < group.cut
         threshold, room = tl.sum(below.to(tl.int32)), group.cut - tl.sum(tl.where(below, total, 0))
-        lower = tl.sum(tl.where(below, earlier, 0))
-        tied = tl.sum(tl.where(byte == threshold, earlier, 0))
 
-        for start in steps(first, tl.minimum(first + PART, group.size), _CHUNK):
-            place = start + tl.arange(0, _CHUNK)
-            token = place if variant.outliers else tl.load(order + base + place, place < group.size)
-            code = tl.load(codes + base + place, (place < group.size) & splits, 0).to(tl.int32)
-            flags = (code < threshold).to(tl.int32) | (code == threshold).to(tl.int32) << 16
-            before = tl.cumsum(flags, 0) - flags
-            ties = tied + (before >> 16)
-            ahead = lower + (before & 0xFFFF) + tl.minimum(ties, room)  # on the first side
-            goes_first = (code < threshold) | (code == threshold) & (ties < room)
-            moved = tl.where(goes_first, ahead, group.cut + place - ahead)
-            tl.store(new + base + tl.where(splits, moved, place), token, place < group.size)
-            added = tl.sum(flags)
-            lower, tied = lower + (added & 0xFFFF), tied + (added >> 16)
+        flags = (code < threshold).to(tl.int32) | (code == threshold).to(tl.int32) << 16
+        before = tl.cumsum(flags, 0) - flags
+        ties = tl.sum(tl.where(byte == threshold, earlier, 0)) + (before >> 16)
+        ahead = tl.sum(tl.where(below, earlier, 0)) + (before & 0xFFFF) + tl.minimum(ties, room)
+        goes_first = (code < threshold) | (code == threshold) & (ties < room)
+        moved = tl.where(goes_first, ahead, group.cut + place - ahead)
+        tl.store(new + base + tl.where(splits, moved, place), token, place < group.size)
     if not variant.outliers:  # the outliers belong to no group, and stay where they are
         outlier = tl.arange(0, UNIT)
         copies = group.head.is_k & (tl.program_id(0) % (parts << depth) == 0)
@@ -128,13 +148,13 @@ def _half(size: tl.tensor) -> tl.tensor:
 def _load(
     points: tl.tensor, order: tl.tensor, group: Group, place: tl.tensor, variant: tl.constexpr
 ) -> tl.tensor:
-    token = place if variant.outliers else tl.load(order + group.head.start + group.start + place)
-    return convert(tl.load(rows_at(points, group.head, token)), tl.float32)
-
-
-@triton.jit
-def _log_energy(x: tl.tensor) -> tl.tensor:
-    return tl.log2(tl.sum(x * x, 1) + 1e-30)
+    """For the outliers, `points` are the norms, and there is no order yet."""
+    if variant.outliers:
+        pointers = points + group.head.start + place
+    else:
+        token = tl.load(order + group.head.start + group.start + place)
+        pointers = rows_at(points, group.head, token)
+    return tl.load(pointers)
 
 
 @triton.jit

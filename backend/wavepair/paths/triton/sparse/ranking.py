@@ -7,9 +7,10 @@ from wavepair.core import sparse_method
 from wavepair.paths.triton.arguments import Problem, Rows
 from wavepair.paths.triton.numerics import INF, LOG2_E, convert, dot, steps
 from wavepair.paths.triton.sequences import head_of, load_rows
-from wavepair.paths.triton.sparse.tokens import DIM, UNIT, k_start, q_start
+from wavepair.paths.triton.sparse.tokens import DIM, UNIT, follow, k_start, q_start
 
 ALWAYS = tl.constexpr(0x7F80)  # an error is kept as the bits of a bf16, and this is infinity
+ROWS = tl.constexpr(64)  # that one program of `rank` samples
 
 _MAX_GAP = tl.constexpr(sparse_method.MAX_GAP)
 _BLOCKS = tl.constexpr(64)  # in one step
@@ -21,6 +22,7 @@ def pool(
     k_variance: tl.tensor, v_variance: tl.tensor, variant: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program for each mean, those that only fill the last block of means included."""
+    follow()
     means, kv_heads = _means(problem), problem.heads // problem.group
     nth, block = tl.program_id(0) // means, tl.program_id(0) % means
     at = nth // kv_heads, nth % kv_heads
@@ -40,15 +42,16 @@ def rank(
     order: tl.tensor, problem: Problem, q: Rows, k_means: Rows, k_variance: tl.tensor,
     v_variance: tl.tensor, errors: tl.tensor, variant: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each tile. Its second sweep is transposed, so that both sum along registers."""
-    tiles, whole = tl.cdiv(problem.seqlen_q, UNIT), problem.seqlen_k // UNIT
-    nth, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    sequence, head, blocks = (
-        nth // problem.heads,
-        nth % problem.heads,
-        tl.cdiv(problem.seqlen_k, UNIT),
+    """A program takes a few tiles. Its second sweep is transposed, so both sum along registers."""
+    follow()
+    own: tl.constexpr = ROWS * variant.row_step // UNIT
+    tiles, blocks = tl.cdiv(problem.seqlen_q, UNIT), tl.cdiv(problem.seqlen_k, UNIT)
+    nth, part = tl.program_id(0) // tl.cdiv(tiles, own), tl.program_id(0) % tl.cdiv(tiles, own)
+    sequence, head, whole = nth // problem.heads, nth % problem.heads, problem.seqlen_k // UNIT
+    row, tile = (
+        (part * ROWS + tl.arange(0, ROWS)) * variant.row_step,
+        part * own + tl.arange(0, own),
     )
-    row = tile * UNIT + tl.arange(0, UNIT // variant.row_step) * variant.row_step
     token = tl.load(order + q_start(problem, sequence, head) + row, row < problem.seqlen_q, 0)
     x = load_rows(head_of(q, sequence, head) + token * q.token, row < problem.seqlen_q, 0, DIM, DIM)
     scaled = convert(x, tl.float32) * problem.scale
@@ -75,12 +78,13 @@ def rank(
         spread = dot(variance, tl.trans(squares))
         logits = _logits(problem, dot(mean, tl.trans(x)), spread)
         terms = tl.maximum(tl.exp2(2 * (logits - lse[None, :])) * spread, 0.0)  # NaN gives 0
-        error = tl.sum(terms, 1) * tl.load(v_variance + first + block)
-        bits = tl.minimum(
-            tl.where(error > 0, error, 0.0).to(tl.int32, bitcast=True) >> 16, ALWAYS - 1
-        )
-        bits = tl.where((block == 0) | (block == whole), ALWAYS, bits).to(tl.int16)
-        tl.store(errors + tl.program_id(0).to(tl.int64) * blocks + block, bits, block < blocks)
+        error = tl.sum(terms.reshape([_BLOCKS, own, ROWS // own]), 2)
+        error *= tl.load(v_variance + first + block)[:, None]
+        bits = tl.where(error > 0, error, 0.0).to(tl.int32, bitcast=True) >> 16
+        always = ((block == 0) | (block == whole))[:, None]
+        bits = tl.where(always, ALWAYS, tl.minimum(bits, ALWAYS - 1)).to(tl.int16)
+        target = errors + (nth.to(tl.int64) * tiles + tile[None, :]) * blocks + block[:, None]
+        tl.store(target, bits, (block < blocks)[:, None] & (tile < tiles)[None, :])
 
 
 @triton.jit

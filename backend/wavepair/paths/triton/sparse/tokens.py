@@ -7,12 +7,17 @@ import triton.language as tl
 
 from wavepair.core import sparse_method
 from wavepair.paths.triton.arguments import Problem
+from wavepair.paths.triton.numerics import INTERPRETED
 
 DIM = tl.constexpr(128)
 UNIT = tl.constexpr(128)  # the queries of a tile, and the keys of a block
-FEATURES = tl.constexpr(sparse_method.FEATURES)
+FEATURES = tl.constexpr(
+    sparse_method.FEATURES // 2
+)  # that the tree goes by: half the bytes to read
 PART = tl.constexpr(1024)  # the most tokens that one program takes
 GOLDEN = tl.constexpr(sparse_method.GOLDEN)
+
+_COMPILED = tl.constexpr(not INTERPRETED)
 
 
 class Head(NamedTuple):
@@ -21,6 +26,14 @@ class Head(NamedTuple):
     index: Any  # among its sequence's heads of Q, or of K
     tokens: Any
     start: Any  # its first token's place
+
+
+@triton.jit
+def follow() -> None:
+    """Each pass starts early, to hide its launch. This waits until the one before has ended."""
+    if _COMPILED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
