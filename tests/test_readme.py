@@ -55,6 +55,12 @@ def test_the_python(monkeypatch, served_by):
     assert names["out"].equal(names["same"].transpose(1, 2))
 
 
+def test_the_manuals_sdpa(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    with served_by(hip=2):
+        exec(blocks("docs/drop-in.md", "python")[0], {})
+
+
 @pytest.mark.slow
 def test_the_first_hour(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
