@@ -198,7 +198,9 @@ def _small(contender: Contender, problem: Problem, keys: int, queries: int | Non
     queries = (queries or tile.queries) // tile.heads
     if problem.window:  # both of its edges lie inside the sequence
         problem, keys = replace(problem, window=max(keys, 1)), keys + tile.keys
-    lengths = ((queries, round(keys / problem.density) + queries * problem.causal),)
+    if problem.density < 1:  # few enough keys for one block of means at every length
+        problem, keys = replace(problem, density=0.5), 2 * keys
+    lengths = ((queries, keys + queries * problem.causal),)
     return replace(problem, lengths=lengths, heads=tile.heads, kv_heads=1, compute_units=1)
 
 

@@ -107,6 +107,8 @@ class _Workspace:
         count = min(
             -(-launch.workgroups // problem.units), max(2, _SAMPLED_WAVES * 64 // launch.threads)
         )
+        if launch.kernel.startswith("errors"):  # long and all alike, and a CU holds two
+            count = min(count, 2)
         places = (np.arange(count) + np.random.default_rng(0).random(count)) / count
         sampled = tuple((places * launch.workgroups).astype(int).tolist())
         fill: Callable[[], None] = self._fill_orders

@@ -41,6 +41,8 @@ DEVICE void for_each(auto item_at, u32 first, u32 end, auto visit) {
     UNROLL for (int i = 0; i < kDepth; ++i) {
       items[i] = item_at(min(start + i * kLanes + lane, end - 1));
     }
+    // One wait for all. A later one would also be for whatever `visit` has stored.
+    UNROLL for (auto& item : items) pin_vgpr(item);
     UNROLL for (int i = 0; i < kDepth; ++i) {
       const u32 index = start + i * kLanes + lane;
       if (start + i * kLanes < end) visit(index, index < end ? items[i] : 0);

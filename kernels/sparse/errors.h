@@ -1,7 +1,10 @@
 // The pass that estimates the squared error if a tile takes a block's mean in its place:
 //
-//   m = q . mean(K)     s = q^2 . variance(K)     p = softmax over blocks of m + min(s / 2,
-//   kMaxGap) error = variance(V) * the sum over sampled rows of p^2 s
+//   s = q^2 . variance(K)
+//   p = softmax over the blocks of q . mean(K) + min(s / 2, kMaxGap)
+//   error = variance(V) * the sum of p^2 s over sampled rows
+//
+// Meanwhile it copies the queries into their order.
 #pragma once
 
 #include "sparse/params.h"
@@ -9,6 +12,7 @@
 #include "isa/memory.h"
 #include "sparse/cut.h"
 #include "sparse/mma.h"
+#include "sparse/query_gather.h"
 
 namespace wavepair {
 
@@ -17,7 +21,7 @@ namespace wavepair {
 // means in LDS.
 template <class Half, int kHeadDim>
 class Errors {
-  static constexpr int kWaves = 8, kRowTiles = 4, kGroups = kHeadDim / 32;
+  static constexpr int kWaves = 4, kRowTiles = 4, kGroups = kHeadDim / 32;
   static constexpr int kStages = 2, kStepBlocks = 16 * kStages;
 
  public:
@@ -42,8 +46,9 @@ class Errors {
     const u32 stride = 16 * kRowTiles * params.row_step;
 #pragma nounroll
     for (u32 first = 0; first < queries.unit; first += stride) {
-      self.load_rows(params.q_ordered, own, tile * queries.unit + first, params.row_step);
-      self.find_denominators(means, variances, whole);
+      self.load_rows(own, tile * queries.unit + first, params.row_step);
+      self.find_denominators(means, variances, whole,
+                             {params, own, tile * queries.unit + first, stride});
       u32 so_far, v_variance;
       float sums[kStages];
       const u32 own_block = lane.id % kStepBlocks;
@@ -83,12 +88,14 @@ class Errors {
   // Scores here are twice the base-2 logarithm of a weight, which spares squaring p.
   DEVICE explicit Errors(float scale) : scale_(scale) {}
 
-  DEVICE void load_rows(const Tensor& q, const HeadOfTokens& own, u32 first, u32 row_step) {
+  DEVICE void load_rows(const HeadOfTokens& own, u32 first, u32 row_step) {
+    const Tensor& q = own.tokens.x;
     const u64 head = q.address(own.sequence(), own.head(), 0);
     UNROLL for (int n = 0; n < kRowTiles; ++n) {
       const u32 place = first + (16 * n + lane_.row) * row_step;
       exists_[n] = place < q.rows;
-      const auto row = (const Global<u32x4>*)(head + u64(min(place, q.rows - 1)) * q.row_stride);
+      const u64 token = own.part<u32>(own.tokens.order)[min(place, q.rows - 1)];
+      const auto row = (const Global<u32x4>*)(head + token * q.row_stride);
       UNROLL for (int i = 0; i < kGroups; ++i) rows_[n][i] = row[4 * i + lane_.quarter];
     }
     UNROLL for (int n = 0; n < kRowTiles; ++n) {
@@ -99,22 +106,24 @@ class Errors {
     }
   }
 
+  DEVICE static auto& in_lds(u32 buffer) {
+    __attribute__((shared)) static u32x4 operands[2][2 * kStages][kWaves][kLanes];
+    return operands[buffer];
+  }
+
   // Goes over blocks 0 to `end`, of which those from `whole` on are zeros. Each step calls
   // before(its first block), then visit(that, n, stage n) for each stage, then after(that).
   // `visit` pins its results, and the stage outlives them, in place of a `hold`.
   DEVICE void for_each_stage(u64 means, u64 variances, u32 whole, u32 end, auto before, auto visit,
                              auto after) {
-    constexpr int kOperands = 2 * kGroups;
-    static_assert(kOperands <= kWaves, "each wave loads at most one operand of a stage");
-    __attribute__((shared)) static u32x4 shared[2][kStages][kWaves][kLanes];
-    const u32 wave = wave_id();
-    const BufferResource source(wave < kGroups ? means : variances,
-                                wave < kOperands ? whole * 2 * kHeadDim : 0);
-    const u32 offset = lane_.row * 2 * kHeadDim + wave % kGroups * 64 + lane_.quarter * 16;
-    u32x4 next[kStages];
+    static_assert(kGroups <= kWaves, "each wave loads at most one group of channels");
+    const u32 wave = wave_id(), bytes = wave < kGroups ? whole * 2 * kHeadDim : 0;
+    const BufferResource sources[2] = {{means, bytes}, {variances, bytes}};
+    const u32 offset = lane_.row * 2 * kHeadDim + wave * 64 + lane_.quarter * 16;
+    u32x4 next[2 * kStages];
     const auto prefetch = [&](u32 block) {
-      UNROLL for (int i = 0; i < kStages; ++i) {
-        next[i] = source.load<u32x4>(offset + (block + 16 * i) * 2 * kHeadDim);
+      UNROLL for (int i = 0; i < 2 * kStages; ++i) {
+        next[i] = sources[i % 2].template load<u32x4>(offset + (block + i / 2 * 16) * 2 * kHeadDim);
       }
     };
     prefetch(0);
@@ -122,33 +131,33 @@ class Errors {
     barrier();
 #pragma nounroll
     for (u32 block = 0; block < end; block += kStepBlocks) {
-      auto& stages = shared[block / kStepBlocks % 2];
-      UNROLL for (int i = 0; i < kStages; ++i) stages[i][wave][lane_.id] = next[i];
-      before(block);
+      auto& stages = in_lds(block / kStepBlocks % 2);
+      UNROLL for (int i = 0; i < 2 * kStages; ++i) stages[i][wave][lane_.id] = next[i];
       prefetch(block + kStepBlocks);
+      before(block);
       barrier();
       UNROLL for (int n = 0; n < kStages; ++n) {
         Stage stage;
         UNROLL for (int i = 0; i < kGroups; ++i) {
-          stage.means[i] = stages[n][i][lane_.id];
-          stage.variances[i] = stages[n][kGroups + i][lane_.id];
+          stage.means[i] = stages[2 * n][i][lane_.id];
+          stage.variances[i] = stages[2 * n + 1][i][lane_.id];
         }
         visit(block, n, stage);
-        UNROLL for (int i = 0; i < kGroups; ++i) keep_alive(stage.means[i]),
-            keep_alive(stage.variances[i]);
+        UNROLL for (u32x4 operand : stage.means) keep_alive(operand);
+        UNROLL for (u32x4 operand : stage.variances) keep_alive(operand);
       }
-      UNROLL for (u32x4& each : next)
-          pin_vgpr(each);  // or that wait would include `after`'s stores
+      // Any later, this wait would include the stores of `after`.
+      UNROLL for (u32x4& each : next) pin_vgpr(each);
       after(block);
     }
   }
 
   DEVICE float score(float mean, float spread) const {
-    return fma(mean, scale_, __builtin_fminf(spread, 2 * kLog2E * kMaxGap));
+    return fma(mean, scale_, med3(spread, 0.0f, 2 * kLog2E * kMaxGap));
   }
 
   // Here a lane has one row of each row tile, and four blocks.
-  DEVICE void find_denominators(u64 means, u64 variances, u32 whole) {
+  DEVICE void find_denominators(u64 means, u64 variances, u32 whole, QueryGather<kHeadDim> gather) {
     float largest[kRowTiles], sums[kRowTiles];
     UNROLL for (int n = 0; n < kRowTiles; ++n) largest[n] = kLowestFloat, sums[n] = 0;
     const auto visit = [&](u32 block, u32 index, const Stage& stage) {
@@ -171,7 +180,10 @@ class Errors {
       }
       UNROLL for (float& sum : sums) pin_vgpr(sum);
     };
-    for_each_stage(means, variances, whole, whole, [](u32) {}, visit, [](u32) {});
+    for_each_stage(
+        means, variances, whole, whole, [&](u32) { gather.load(); }, visit,
+        [&](u32) { gather.store(); });
+    gather.finish();
     UNROLL for (int n = 0; n < kRowTiles; ++n) {
       const float top = butterfly<16, 32>(largest[n], fmax);
       const float sum = butterfly<16, 32>(sums[n] * exp2(0.5f * (largest[n] - top)), add);

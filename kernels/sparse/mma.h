@@ -46,6 +46,8 @@ DEVICE void hold([[maybe_unused]] Results& results, [[maybe_unused]] const Facto
     UNROLL for (u32 i = 0; i < sizeof(all) / 16; ++i) keep_alive(((const u32x4*)&all)[i]);
   };
   (keep(factors), ...);
+#else
+  if (sizeof(Results) > 16) sched_barrier();  // batches that mingle take more registers
 #endif
 }
 

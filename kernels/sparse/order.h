@@ -18,13 +18,13 @@ DEVICE void partition(const auto* ranked, u32 n, u32 k, Global<u32>* order) {
   const Team<kWaves> team(n);
   Cut cut = radix_top_k<kWaves>(key_at, n, k, histogram);
   u32 taken = team.skip_earlier_waves(cut, key_at);
-  for_each([&](u32 i) -> u32x2 { return ranked[i]; }, team.first, team.end,
-           [&](u32 i, u32x2 each) {
-             const bool takes = cut.takes(each[0]);
-             const u32 ahead = taken + lanes_below(ballot(takes));
-             if (i < team.end) order[takes ? ahead : k + i - ahead] = each[1];
-             taken += count_lanes(ballot(takes));
-           });
+  const auto item_at = [&](u32 i) -> u32x2 { return ranked[i]; };
+  for_each<Team<kWaves>::kDepth>(item_at, team.first, team.end, [&](u32 i, u32x2 item) {
+    const bool takes = cut.takes(item[0]);
+    const u32 ahead = taken + lanes_below(ballot(takes));
+    if (i < team.end) order[takes ? ahead : k + i - ahead] = item[1];
+    taken += count_lanes(ballot(takes));
+  });
 }
 
 // The keys that lie farthest from their mean become block 0. Features has ranked them.

@@ -9,8 +9,8 @@
 #include "sparse/errors.h"
 #include "sparse/features.h"
 #include "sparse/lists.h"
-#include "sparse/move_rows.h"
 #include "sparse/order.h"
+#include "sparse/scatter.h"
 
 namespace wavepair {
 
@@ -30,14 +30,13 @@ PASSES_FOR(fp16_128, _Float16, 128)
 
 PASS(outliers, Outliers)
 PASS(halve_small, Halve</*waves=*/1, /*samples=*/128, /*most tokens=*/192>)
-PASS(halve_medium, Halve<4, 256, 2816>)
+PASS(halve_medium, Halve<4, 256, 1536>)
 PASS(halve_large, Halve<8, 256>)
 PASS(floors, Floor)
 PASS(count_errors, Count)
 PASS(narrow_search, Narrow)
 PASS(lists, Lists)
 PASS(jobs, Jobs)
-PASS(gather_queries, MoveRows</*to the caller's order=*/false>)
-PASS(scatter_outputs, MoveRows<true>)
+PASS(scatter_outputs, Scatter)
 
 }  // namespace wavepair

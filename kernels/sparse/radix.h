@@ -49,6 +49,8 @@ struct RadixSearch : Cut {
 // The waves that share a row: one, or a whole workgroup. Each takes a run of it.
 template <int kWaves>
 struct Team {
+  static constexpr int kDepth = kWaves > 4 ? 12 : 4;  // a large team has a long row, in memory
+
   DEVICE static u32 wave() { return kWaves > 1 ? wave_id() : 0; }
   DEVICE static void sync() { kWaves > 1 ? barrier() : sync_lanes(); }
 
@@ -65,7 +67,7 @@ struct Team {
     if constexpr (kWaves == 1) return 0;
     __attribute__((shared)) static u32x2 counts[kWaves];
     u32x2 own = 0;
-    for_each(key_at, first, end, [&](u32, u32 key) {
+    for_each<kDepth>(key_at, first, end, [&](u32, u32 key) {
       own += {count_lanes(ballot(key > cut.key)), count_lanes(ballot(key == cut.key))};
     });
     const u32 lane = lane_id();
@@ -90,8 +92,8 @@ DEVICE Cut radix_top_k(auto key_at, u32 n, u32 k, Histogram& histogram) {
   for (u32 step = 0;; ++step) {
     if (team.wave() == 0) histogram.of_lane() = 0;
     team.sync();
-    for_each(key_at, team.first, team.end,
-             [&](u32, u32 key) { search.count(histogram, step, key); });
+    for_each<Team<kWaves>::kDepth>(key_at, team.first, team.end,
+                                   [&](u32, u32 key) { search.count(histogram, step, key); });
     team.sync();
     const u32x4 counts = histogram.of_lane();
     team.sync();

@@ -1,11 +1,13 @@
 """Sparse calls in the simulator with every check on, against the method in PyTorch."""
 
 import math
+from contextlib import suppress
 
 import pytest
 import torch
 
 import wavepair
+from sparse_launches import Workspace
 from tests.conformance.target import QUANTIZED
 from tests.hip.calls import MI300X, MI355X, call, each
 from tests.support import sparse, sparse_kernels
@@ -146,7 +148,6 @@ def test_refusals_name_their_cause(fields, reason):
     assert reason in hip.plan(call(MI355X, 1, 40, 9000, density=0.25)._replace(**fields))
 
 
-@pytest.mark.xfail(reason="the listed loops lack head dim 64, and fp16 on gfx942", strict=False)
 def test_no_pass_is_out_of_reach():
     reached = set()
     for kernel in LISTED:
@@ -154,7 +155,8 @@ def test_no_pass_is_out_of_reach():
         for dtype, dim in ((x, n) for x in (torch.bfloat16, torch.float16) for n in (64, 128)):
             x = torch.empty(1, 9000, 1, dim, dtype=dtype)
             precision = kernel.qk if kernel.pv == "fp8" else "native"
-            if planned := sparse_kernels.planned(chip, x, x, x, density=0.25, precision=precision):
-                reached |= {(chip.arch, launch.kernel) for launch in planned[1]}
+            with suppress(LookupError):
+                launches = Workspace(chip, x, x, x, density=0.25, precision=precision).launches
+                reached |= {(chip.arch, launch.kernel) for launch in launches}
     built = {(x.code_object.arch, x.name) for x in manifest.kernels(role="sparse")}
     assert built - reached == set()

@@ -43,7 +43,7 @@ def kernel_name(call: Call) -> str:
 def trials(sample: Call) -> list[Call]:
     """One compute unit takes every tile whole. Many split long rows, which are then combined."""
     one, many = (replace(sample.chip, compute_units=units) for units in (1, 64))
-    if sample.sparse:  # which never splits a tile
-        return [sample._replace(chip=one, batch=1)]
+    if sample.sparse:  # it splits no tile, but needs so many keys to reach each ordering kernel
+        return [sample._replace(chip=one, batch=1, seqlen_k=1699)]
     long_rows = sample._replace(chip=many, batch=1, seqlen_q=29, seqlen_k=2099)
     return [sample._replace(chip=one), long_rows]

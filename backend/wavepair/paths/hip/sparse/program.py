@@ -33,8 +33,6 @@ class SparseProgram:
         self._fields = self._pass_fields(operands)
 
         self._order()
-        rows = self._kernel("gather_queries").workgroup_rows
-        self._add("gather_queries", q=ceil_div(call.seqlen_q, rows))
         self._add("blocks", k=ceil_div(geometry.keys.units, self._kernel("blocks").waves))
         self._add("errors", q=ceil_div(geometry.queries.units, self._kernel("errors").waves))
         attention = self._attention_fields()
@@ -42,6 +40,7 @@ class SparseProgram:
             attention = self._quantize(kernels.quantize, attention)
         self._choose_blocks()
         self._launch(kernels.attention, geometry.tiles, attention)
+        rows = self._kernel("scatter_outputs").workgroup_rows
         self._add("scatter_outputs", "out", "lse", q=ceil_div(call.seqlen_q, rows))
 
     def _order(self) -> None:
