@@ -9,7 +9,7 @@ import torch
 import aiter_binaries
 from wavepair import paths
 from wavepair.cli import workloads
-from wavepair.core.call import Result
+from wavepair.core.call import Feature, Operands, Result
 from wavepair.core.devices import Chip
 from wavepair.core.plan import FunctionPlan
 from wavepair.dispatch import accuracy, self_check
@@ -101,6 +101,76 @@ def test_a_planted_fault_is_three_times_past_a_limit(monkeypatch, fault, options
     call = call_of("gfx950", options)
     assert max(shares_of_limits(path_of(fault), call)) >= 3
     assert "the error of its" in self_check.find_fault(path_of(fault), call, CPU)
+
+
+def with_features(call, *extras, **fields):
+    return call._replace(extras=frozenset(extras), **fields)
+
+
+def without(**fields):
+    """A kernel that loses these fields of the call, or these of its tensors."""
+    lost = {name: fields.pop(name) for name in Operands._fields if name in fields}
+    return lambda call, x: accuracy.exact(call._replace(**fields), x._replace(**lost))
+
+
+def sinks_of_the_other_head(call, x):
+    return accuracy.exact(call, x._replace(sinks=x.sinks.flip(0)))
+
+
+def hidden_values_times_zero(call, x):
+    """Right, but for the NaN that a weight of zero does not cancel."""
+    return Result(accuracy.exact(call, x).out + 0 * x.v.double().sum(1, keepdim=True), None)
+
+
+def skipped_blocks_dropped(call, x):
+    kept = math.ceil(call.density * call.seqlen_k)
+    return accuracy.exact(call, x._replace(k=x.k[:, :kept], v=x.v[:, :kept]))
+
+
+def last_channels_dropped(call, x):
+    """Of a head that runs on the kernel for a wider one."""
+    return accuracy.exact(call, x._replace(k=x.k * (torch.arange(72) < 64)))
+
+
+@pytest.mark.parametrize(
+    ("options", "extras", "fields", "fault"),
+    [
+        ("causal", [], {"window": (1023, -1)}, without(window=(-1, -1))),
+        ("causal", [], {"window": (1023, -1)}, without(window=(151, -1))),
+        ("int8", [], {"window": (64, 64)}, without(window=(150, -1))),
+        ("head_dim=256", [], {"softcap": 50.0}, without(softcap=0.0)),
+        ("head_dim=64", [Feature.SINKS], {}, without(sinks=None)),
+        ("head_dim=64", [Feature.SINKS], {}, sinks_of_the_other_head),
+        ("int8", [Feature.SINKS], {}, without(sinks=None)),
+        ("fp8", [Feature.KEY_MASK], {}, without(key_mask=None)),
+        ("head_dim=64", [Feature.KEY_MASK], {}, hidden_values_times_zero),
+        ("varlen", [Feature.SEQUSED_K], {}, without(seqused_k=None)),
+        ("head_dim=72", [], {}, last_channels_dropped),
+        ("head_dim=128", [], {"density": 0.5}, skipped_blocks_dropped),
+    ],
+)
+def test_a_lost_option_is_three_times_past_a_limit(options, extras, fields, fault):
+    call = with_features(call_of("gfx950", options), *extras, **fields)
+    assert max(shares_of_limits(path_of(fault), call)) >= 3
+    assert self_check.find_fault(path_of(accuracy.exact), call, CPU) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("options", "extras", "fields"),
+    [
+        ("head_dim=64,kv_heads=3,causal,page_size=16", [Feature.SINKS], {"window": (127, -1)}),
+        ("head_dim=256,dtype=float16,varlen", [Feature.SEQUSED_K], {"softcap": 50.0}),
+        ("head_dim=72", [Feature.KEY_MASK], {"window": (64, 64)}),
+        ("int8", [Feature.KEY_MASK, Feature.SINKS], {}),
+        ("head_dim=128", [], {"density": 0.5}),
+        ("fp8", [], {"density": 0.5}),
+    ],
+)
+def test_our_other_variants_stay_under_half_of_each_limit(arch, options, extras, fields):
+    call = with_features(call_of(arch, f"{options},lse"), *extras, **fields)
+    assert max(shares_of_limits(paths.load("hip"), call)) <= 0.5
 
 
 def test_an_8_bit_kernel_that_is_a_third_off_fails():

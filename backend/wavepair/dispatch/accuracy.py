@@ -12,7 +12,7 @@ def exact(call: Call, operands: Operands) -> Result:
     q, k, v = (x.double() for x in operands[:3])
     # Asking for the LSE also keeps the call away from SDPA, whose backend the caller may have set.
     wide = call._replace(
-        dtype=torch.float64, kv_dtype=torch.float64, precision=NATIVE, return_lse=True
+        dtype=torch.float64, kv_dtype=torch.float64, precision=NATIVE, density=1.0, return_lse=True
     )
     return torch_path.run(wide, operands._replace(q=q, k=k, v=v, out=None))
 

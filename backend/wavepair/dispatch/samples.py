@@ -9,6 +9,7 @@ from torch import Tensor
 
 from wavepair.core.call import FP8_DTYPES, Call, Feature, Operands, output_dtype
 
+ESTIMATED = 0.25  # at this density a hostile sample's sparse result is its dense one
 _PEAKS = 4
 _SCALE_BLOCK = 128  # tokens that share a scale, in the kernels that quantize
 _GROUP = 32  # channels that one Hadamard matrix mixes, and that share an MX scale
@@ -43,7 +44,21 @@ def hostile(call: Call) -> Operands:
     v *= _magnitudes(v, (1, 4, 1 / 2), _SCALE_BLOCK)
     if smooths:
         k += _channels(call, k, 1) * _magnitudes(k, (2, -2, 1), tokens=k.shape[1])
-    return _arranged(call, q, k, v, generator, ragged=True)
+    if call.density <= ESTIMATED:
+        # A block's mean then stands for it exactly, and a wrong weight shifts the mean value.
+        k = k[:, :1].expand_as(k).clone()
+        v += torch.linspace(-4, 8, call.seqlen_k)[:, None, None]
+    return _with_hidden_nans(_arranged(call, q, k, v, generator, ragged=True))
+
+
+def _with_hidden_nans(operands: Operands) -> Operands:
+    """The last sequence also gets trailing padding, which kernels treat apart from holes."""
+    if (seen := operands.key_mask) is None:
+        return operands
+    if len(seen) > 1:
+        seen[-1, seen.shape[1] // 2 :] = False
+    k, v = (x.float().masked_fill(~seen[..., None, None], math.nan) for x in operands[1:3])
+    return operands._replace(k=k.to(operands.k.dtype), v=v.to(operands.v.dtype))
 
 
 def scattered(call: Call, operands: Operands, device: torch.device) -> Operands:
@@ -150,8 +165,9 @@ def _arranged(
                 extras[name] = extras[name].log2().round().exp2()
     if call.alibi:
         extras["alibi_slopes"] = 0.05 * uniform(call.heads)
-    if Feature.SINKS in call.extras:  # about as heavy as all the keys together
-        extras["sinks"] = math.log(call.seqlen_k) + 2 * uniform(call.heads)
+    if Feature.SINKS in call.extras:  # as heavy as all the keys, and every second far heavier
+        odd = torch.arange(call.heads, device=q.device) % 2
+        extras["sinks"] = math.log(call.seqlen_k) + uniform(call.heads) + 3 * odd
     if Feature.KEY_MASK in call.extras:
         extras["key_mask"] = uniform(call.batch, call.seqlen_k) < 0.7
     if Feature.SEQUSED_K in call.extras:

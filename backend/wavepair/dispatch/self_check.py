@@ -134,7 +134,12 @@ def trials(path: paths.CheckedPath, call: Call) -> list[Call]:
     sample = sample_of(call)
     if path.kernel_name(sample) != path.kernel_name(call):  # AITER changes kernels at 128 queries
         sample = sample._replace(seqlen_q=101 if call.seqlen_q <= 128 else 139)
-    return path.trials(sample)
+    found = path.trials(sample)
+    # Equal logits share one rounding of P, which in 8 bits would pass for a wrong gain.
+    if call.sparse and limits(call) is _LIMITS_16_BIT:
+        estimated = sample._replace(batch=1, seqlen_k=1237, density=samples.ESTIMATED)
+        found += path.trials(estimated)[:1]
+    return found
 
 
 def limits(call: Call) -> Errors:
@@ -152,7 +157,7 @@ def errors(path: paths.CheckedPath, trial: Call, device: torch.device) -> Errors
     lse_error = 0.0
     if trial.return_lse:
         assert lse is not None and exact_lse is not None
-        lse_error = (lse - exact_lse).abs().max().item()
+        lse_error = (lse - exact_lse).where(lse != exact_lse, 0).abs().max().item()  # of -inf
     whole, worst_row = (accuracy.relative_error(out, exact, dim) for dim in (None, -1))
     return Errors(whole, worst_row, accuracy.gain_error(out, exact), lse_error)
 
