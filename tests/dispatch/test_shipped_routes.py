@@ -4,9 +4,14 @@ import pytest
 import torch
 
 import wavepair
+from cdnasim import timing
+from modelled import cases, rows
+from modelled.problem import Problem
 from tests.support.amd import aiter_stand_in, on_chip
 from tests.support.ragged import starts
-from wavepair.paths.hip import runtime
+from wavepair.api.request import Request
+from wavepair.core.devices import Chip
+from wavepair.paths.hip import aiter_cost, runtime
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +38,7 @@ def explain(batch, heads, len_q, len_k, **options):
         ((1, 16, 8192, 8192), {"causal": True, "rounding": "rtna"}, "aiter"),
         ((1, 32, 2048, 2048), {}, "aiter"),
         ((32, 32, 64, 64), {}, "hip"),
-        ((1, 32, 8192, 8192), {"window_size": (4096, 0)}, "aiter"),
+        ((1, 32, 8192, 8192), {"window_size": (4096, 0)}, "hip"),
     ],
     ids=str,
 )
@@ -104,3 +109,35 @@ def test_a_packed_batch_is_routed_by_its_real_size(lengths, path):
             x, x, x, max_seqlen_q=1024, max_seqlen_k=1024, causal=True, **packing
         )
     assert choice.path == path
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("dims", "tokens", "options", "path"),
+    [
+        ((64, 64), 4096, {}, "hip"),
+        ((80, 80), 512, {}, "hip"),
+        ((256, 256), 4096, {"causal": True, "softcap": 50.0}, "hip"),
+        ((128, 128), 2048, {"sinks": torch.zeros(16)}, "hip"),
+        ((192, 128), 16384, {"causal": True}, "hip"),
+        ((192, 128), 2048, {}, "aiter"),
+    ],
+    ids=str,
+)
+def test_other_heads_yield_only_to_a_faster_assembly_kernel(arch, dims, tokens, options, path):
+    q, v = (torch.empty((), dtype=torch.bfloat16).expand(1, tokens, 16, dim) for dim in dims)
+    with on_chip(arch), aiter_stand_in():
+        assert wavepair.explain(q, q, v, **options).path == path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "units"), [("gfx942", 304), ("gfx950", 256)])
+def test_the_estimate_of_aiters_latent_kernel_is_near_its_simulation(arch, units):
+    problem = Problem(arch, ((2048, 2048),), 16, 16, head_dims=(192, 128))
+    row = rows.measure(cases._against("rtna", "mla", "calls", problem), timing.parameters(arch))
+    if row["ratio"] is None:
+        pytest.skip("AITER's 192/128 binary needs AITER_DIR")
+    q, v = (torch.empty((), dtype=torch.bfloat16).expand(1, 2048, 16, dim) for dim in (192, 128))
+    call = Request(q, q, v).describe()._replace(chip=Chip(arch, units))
+    estimate = aiter_cost.cycles(call) * aiter_cost._LATENT[arch].speedup
+    assert estimate == pytest.approx(row["rival_cycles"], rel=0.05)
