@@ -452,6 +452,8 @@ def test_the_demo_shows_both_chips_offline_from_saved_activations(tmp_path):
     command = [sys.executable, "-m", "examples.demo", "--tokens=130", "--activations"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([*command, tmp_path / "saved"], text=True, env=environment)
-    assert re.findall(r"MI3\w+|hip x\d|layer \d+", printed) == [
-        word for chip in ("MI300X", "MI355X") for word in (chip, "hip x4", "layer 12", "hip x1")
+    assert re.findall(r"MI3\w+|(?:hip|sparse) x\d|layer \d+", printed) == [
+        word
+        for chip in ("MI300X", "MI355X")
+        for word in (chip, "hip x4", "layer 12", "hip x1", "hip x1", "sparse x1")
     ]
