@@ -11,6 +11,10 @@ from wavepair.plugins import masks
 collect_ignore = [f"inside_{name}" for name in ("sglang", "vllm") if find_spec(name) is None]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: inside a framework, no plugin declares it")
+
+
 @pytest.fixture
 def faster_aiter(monkeypatch):
     """Routing finds AITER faster from 129 queries up. Holds each rounding that it weighed."""
@@ -66,17 +70,3 @@ def calls(monkeypatch):
 def precisions(calls):
     """`precisions()` has a character for each call so far: "8" if it ran in FP8, else "-"."""
     return lambda: "".join("8" if call.precision.reduced else "-" for call in calls)
-
-
-AWAITING_KERNELS = (
-    *("every_call_is_ours", "calls_sdpa_itself", "masked_keys_reach", "key_padding_holds"),
-    *("windows_sinks", "a_windows_blocks", "are_ours_unless", "an_encoder_runs", "a_padded_batch"),
-    *("runs_in_16_bits", "masked_call_is_right", "a_compiled_layer", "a_ring_of_two"),
-    *("our_16_bit_kernel", "step_is_sparse"),
-)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "plugins" in item.path.parts and any(words in item.name for words in AWAITING_KERNELS):
-            item.add_marker(pytest.mark.xfail(reason="its HIP variant is not built yet"))

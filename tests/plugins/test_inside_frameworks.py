@@ -33,4 +33,5 @@ def test_inside(framework, release):
 
 @pytest.mark.slow
 def test_the_older_diffusers_that_sglang_pins():
-    check("sglang", "test_diffusers.py", "-m", "not slow")
+    models = frameworks.HERE / "test_diffusers_models.py"
+    check("sglang", "test_diffusers.py", "-m", "not slow", models)

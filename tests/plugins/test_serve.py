@@ -12,6 +12,7 @@ import pytest
 
 from tests.plugins import llm
 from tests.support import models
+from tests.support.recordings import check_replay
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve")]
 
@@ -92,9 +93,13 @@ def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve,
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_prefill_runs_in_int8(serve, stock, arch):
-    """Forced, so every call that is counted ran in that precision."""
-    ours = serve("wavepair_int8", aiter=True, WAVEPAIR_SIMULATE=arch, WAVEPAIR_PATH="hip")
+def test_prefill_runs_in_int8(serve, stock, arch, tmp_path):
+    """Forced, so every call that is counted ran in that precision. One launch is recorded too."""
+    records = serve is llm.sglang and arch == "gfx942"
+    settings = {"WAVEPAIR_PATH": "hip", "WAVEPAIR_RECORD": str(tmp_path) if records else "off"}
+    ours = serve("wavepair_int8", aiter=True, WAVEPAIR_SIMULATE=arch, **settings)
+    if records:
+        check_replay(tmp_path)
     assert re.search(f"rank 0 is wavepair_int8 .* {arch}", ours.run.log)
     assert serve is llm.vllm or "MiB for our workspace" in ours.run.log
     check(stock, ours, 1, FP8_NATS)

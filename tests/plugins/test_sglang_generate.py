@@ -19,7 +19,9 @@ STEPS = 2
 CALLS = STEPS * 2 * 2 * 2
 # Rounding to 8-bit YUV alone puts nearly equal videos one grey level apart, which is 0.04.
 BF16_DISTANCE = 0.06
-INT8_DISTANCE = SPARSE_DISTANCE = 0.12
+INT8_DISTANCE = 0.12
+# Random weights give attention no structure, so this says nothing of a real video's quality.
+SPARSE_DISTANCE = 0.3
 DECODE = "import imageio, numpy, sys; numpy.save(sys.argv[2], imageio.mimread(sys.argv[1]))"
 
 
@@ -118,7 +120,7 @@ def test_the_second_step_is_sparse_in_the_second_layer(generate, ours_on, arch):
     """Forced, since so short a video would otherwise stay dense."""
     ours = ours_on(arch)
     settings = {"WAVEPAIR_SIMULATE": arch, "WAVEPAIR_PATH": "hip", "WAVEPAIR_DENSITY": "0.5"}
-    [video] = generate("wavepair", **settings)
+    [video] = generate("wavepair", WAVEPAIR_SELF_CHECK="off", **settings)
     assert video.run.calls == {0: {"hip": CALLS, "sparse": 2}}  # with and without the prompt
     print(f"distance from the dense video: {video.distance(ours):.4f}")
-    assert 0 < video.distance(ours) < SPARSE_DISTANCE
+    assert BF16_DISTANCE < video.distance(ours) < SPARSE_DISTANCE

@@ -43,6 +43,8 @@ def within_window(options: Mapping[str, Any], left: int, page_size: int) -> dict
 
     A hybrid cache has freed those, so they may hold anything, and would reach an 8-bit scale.
     """
+    if options["max_seqlen_k"] <= left + 1:
+        return {"block_table": options["block_table"]}
     longest = most_in_window(options["max_seqlen_q"], left, page_size)
     table, lengths = options["block_table"], options["cu_seqlens_k"].diff()
     skipped = (lengths - options["cu_seqlens_q"].diff() - left).clamp_(min=0) // page_size

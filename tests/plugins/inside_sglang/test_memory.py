@@ -60,7 +60,7 @@ def test_the_cache_leaves_room_for_our_workspace(host, options, mebibytes):
 def test_the_cache_is_whole_where_no_call_would_be_ours(monkeypatch):
     assert mebibytes_taken("aiter", "aiter") == 0
     assert mebibytes_taken("wavepair_fp8", "dsa") == 0
-    assert mebibytes_taken("wavepair_fp8", "triton", dim=80) == 0
+    assert mebibytes_taken("wavepair_fp8", "triton", dim=320) == 0
     monkeypatch.setenv("WAVEPAIR_PATH", "aiter")
     assert mebibytes_taken("wavepair_fp8", "triton") == 0
 

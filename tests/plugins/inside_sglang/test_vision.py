@@ -63,3 +63,12 @@ def test_the_off_switch_is_the_stock_call(monkeypatch, served_by):
     with served_by(framework=1):
         attend("aiter_attn", normal_inputs(9, 9, dim=80), None)
     assert mha.calls[0][1]["softmax_scale"] == SCALE
+
+
+def test_a_call_names_its_layer(sites):
+    one_rank = {"use_data_parallel": True, "prefix": "visual.blocks.1.attn"}
+    layer = vision.VisionAttention(256, 2, 256, True, qkv_backend="aiter_attn", **one_rank)
+    layer.proj.forward = lambda x: (x, None)  # it needs a process group
+    with torch.no_grad():
+        layer.bfloat16()(torch.zeros(1, 9, 256, dtype=torch.bfloat16))
+    assert [site.layer for site in sites] == [one_rank["prefix"]]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from aiter.ops import mha
 from vllm._aiter_ops import rocm_aiter_ops
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
 from vllm.v1.attention import selector
 from vllm.v1.attention.backends import fa_utils
@@ -20,6 +21,7 @@ from tests.plugins.inside_vllm import engine
 from tests.plugins.inside_vllm.engine import SCALE
 from tests.support import reference
 from tests.support.reference import relative_error
+from wavepair.plugins.vllm import mla
 
 BF16_ROUNDING = 4e-3
 FP8_ERROR = 0.08
@@ -87,6 +89,19 @@ def test_16_bits_are_ours_unless_switched_off(monkeypatch, served_by, host, sett
         out = backend.run_prefill_new_tokens(*(x[0] for x in inputs(70)), return_softmax_lse=False)
     exact = reference.attention(*inputs(70), SCALE, causal=True)[0]
     assert relative_error(out[..., :128], exact[0]) < BF16_ROUNDING
+
+
+def test_only_a_chosen_layer_stays_in_16_bits(monkeypatch, host, precisions, sites):
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "layer=3")
+    backend, names = prefill_backend(backend="wavepair_fp8"), ["layers.2.attn", "layers.3.attn"]
+    assert MLAAttention.forward_impl.__wrapped__
+    for name in names:
+        mla._name_layer(
+            lambda layer: backend.run_prefill_new_tokens(*(x[0] for x in inputs(70)), False),
+            SimpleNamespace(layer_name=name),
+        )
+    assert precisions() == "8-" and [site.layer for site in sites] == names
 
 
 def bare_layer(monkeypatch, config, **members):

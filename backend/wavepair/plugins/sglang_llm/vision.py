@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wavepair.core import site
 from wavepair.plugins import dense, integration, prefill
 
 with integration.version_guard("sglang"):
@@ -24,6 +25,14 @@ def take_over() -> None:
         integration.require_signature(vision.context_attention_fwd, *_TRITON_ARGUMENTS)
         integration.wrap(vision, "context_attention_fwd", _triton)
         integration.wrap(vision.VisionAiterAttention, "__init__", _construct)
+        integration.wrap(vision.VisionAttention, "__init__", _name_layer)
+
+
+def _name_layer(init: Callable[..., None], layer: Any, *rest: Any, **named: Any) -> None:
+    init(layer, *rest, **named)
+    name = named.get("prefix", "")
+    layer.register_forward_pre_hook(lambda *_: site.enter(name))
+    layer.register_forward_hook(lambda *_: site.leave(), always_call=True)
 
 
 def _construct(init: Callable[..., None], backend: Any, **named: Any) -> None:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from wavepair.core import site
 from wavepair.plugins import integration, precision_policy, prefill
 from wavepair.plugins.vllm import MLA_PREFILL, chosen_name
 
 with integration.version_guard("vllm"):
     from vllm import envs
     from vllm.config import get_current_vllm_config
-    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+    from vllm.model_executor.layers.attention.mla_attention import (
+        MLAAttention,
+        MLACommonMetadataBuilder,
+    )
     from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 
@@ -30,6 +34,13 @@ def _extend_prefill_backends() -> None:
     integration.require_signature(new_tokens, "self", "q", "k", "v", "return_softmax_lse", "out")
     integration.require_signature(chunk, "self", "chunk", "q", "k", "v", "out")
     integration.wrap(MLAPrefillBackend, "__init__", _construct_prefill)
+    integration.wrap(MLAAttention, "forward_impl", _name_layer)
+
+
+def _name_layer(forward: Callable[..., Any], layer: Any, *rest: Any, **named: Any) -> Any:
+    """A prefill backend serves many layers, and is not told which."""
+    with site.at(layer.layer_name):
+        return forward(layer, *rest, **named)
 
 
 def _construct_layer(
@@ -83,16 +94,12 @@ class Prefill:
     """Keys and values come expanded, at head dims 192 and 128."""
 
     def __init__(self, name: str, backend: Any) -> None:
-        precision = integration.PRECISION_OF[name]
-        if precision != "native" and precision_policy.keep_16bit().layers:
-            raise ValueError(
-                f"{precision_policy.VARIABLE}: vLLM does not tell MLA prefill its layer"
-            )
-        precision_policy.report_unmatched_in_llm(precision, 0)
+        self.precision = integration.PRECISION_OF[name]
+        layers = backend.vllm_config.model_config.get_total_num_hidden_layers()
+        precision_policy.report_unmatched_in_llm(self.precision, layers)
         self.backend = backend
         self.stock_new_tokens = backend.run_prefill_new_tokens
         self.stock_context_chunk = backend.run_prefill_context_chunk
-        self.options = {"softmax_scale": backend.scale, "precision": precision}
         on_aiter = backend.get_name() == "ROCM_AITER_FA"
         self.baseline = integration.AITER_DEFAULT if on_aiter else integration.OWN_KERNEL
         self.refusal = prefill.why_untranslatable({"batch invariance": envs.VLLM_BATCH_INVARIANT})
@@ -138,4 +145,7 @@ class Prefill:
             integration.leave_to_framework(refusal)
             return None
         options |= {"cu_seqlens_q": batch.query_start_loc, "max_seqlen_q": batch.max_query_len}
-        return integration.attend(self.baseline, q, k, v, options | self.options)
+        index = precision_policy.layer_index(site.current().layer)
+        options["precision"] = precision_policy.layer_precision(self.precision, index)
+        options["softmax_scale"] = self.backend.scale
+        return integration.attend(self.baseline, q, k, v, options)
