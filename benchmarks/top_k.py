@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=timing.TABLES, required=True)
     parser.add_argument("--n", type=int, nargs="+", default=[512, 1182, 4096])
-    parser.add_argument("--k", type=int, nargs="+", default=[16, 64, 128, 256, 512])
+    parser.add_argument("--k", type=int, nargs="+", default=[16, 64, 128, 256])
     options = parser.parse_args()
     print("| n | k |", " | ".join(STRATEGIES), "|\n|---|---|---|---|---|")
     for n in options.n:

@@ -6,12 +6,10 @@
 
 namespace wavepair {
 
-constexpr int kBitonicRegisters = 4;
+constexpr int kBitonicRegisters = 2;
 
 // Where the network is the faster in the cycle model; benchmarks/top_k.py prints both.
-DEVICE bool suits_bitonic(u32 n, u32 k) {
-  return k <= 2 * kLanes || (k <= kBitonicRegisters * kLanes && 16 * k <= n);
-}
+DEVICE bool suits_bitonic(u32 n, u32 k) { return k <= kBitonicRegisters * kLanes && 16 * k <= n; }
 
 // For 1 <= k <= n. `key_at(i)` is a `rank_key`, and `scratch` is in LDS, for this wave alone.
 DEVICE Cut top_k(auto key_at, u32 n, u32 k, Histogram& scratch) {
