@@ -233,14 +233,12 @@ def _other_models(arch: str) -> list[Case]:
 
 def _sparse(arch: str) -> list[Case]:
     """At density 0.25, against our own dense kernel in the same precision."""
-    rows = []
-    for suffix, precision in ("", "native"), ("-int8", "int8"):
-        for shape in ("", "1x40x75600", "1x12x32760"):
-            dense = replace(_non_causal(arch)[shape or "1x32x16384"], precision=precision)
-            name, group = (
-                (f"sparse{suffix}-{shape}", "sparse") if shape else (f"sparse{suffix}", "loops")
-            )
-            rows.append(Case(name, group, replace(dense, density=0.25), ours, dense))
+    rows, shapes = [], _non_causal(arch)
+    for name, precision in ("sparse", "native"), ("sparse-int8", "int8"):
+        kinds = (name, "loops", "1x32x16384"), (f"{name}-1x40x75600", "sparse", "1x40x75600")
+        for label, group, shape in kinds:
+            dense = replace(shapes[shape], precision=precision)
+            rows.append(Case(label, group, replace(dense, density=0.25), ours, dense))
     return rows
 
 

@@ -64,17 +64,24 @@ class SparseWork(NamedTuple):
 class SparseCosts(NamedTuple):
     """In cycles: once, and then for each of `SparseWork`. The last three are shared by the CUs."""
 
-    launch: float = 400000
-    level: float = 25000
-    longest: float = 8
-    token: float = 100
-    projection: float = 14
-    score: float = 0.35
+    launch: float
+    level: float
+    longest: float
+    token: float
+    projection: float
+    score: float
 
     def total(self, work: SparseWork, units: int) -> float:
         shared = self.token * work.tokens + self.projection * work.projections
         shared += self.score * work.scores
         return self.launch + self.level * work.levels + self.longest * work.longest + shared / units
+
+
+# From the modelled cycles of each pass at 1x40x75600, with head dim 128.
+SPARSE_PASSES = {
+    "gfx942": SparseCosts(550000, 25000, 8, token=123, projection=17, score=0.94),
+    "gfx950": SparseCosts(550000, 25000, 8, token=84, projection=12, score=0.59),
+}
 
 
 def variant(kernel: Kernel) -> str:
@@ -104,11 +111,6 @@ def of_attention(kernel: Kernel) -> AttentionCosts:
     rate = _FLOPS_PER_CYCLE[kernel.code_object.arch] * (1 if kernel.qk in _16_BIT else 2)
     block = flops / rate / _USUALLY_BUSY
     return AttentionCosts(block, block)
-
-
-@cache
-def of_sparse_passes(arch: str) -> SparseCosts:
-    return SparseCosts(**recorded(f"{arch} sparse") or {})
 
 
 @cache

@@ -62,7 +62,7 @@ class SparsePlan(HipPlan):
         cycles = loop.launch + tile * max(1, geometry.tiles / units + 0.5)
         if quantize := self.kernels.quantize:
             cycles += cost.of_pass(quantize).total(keys.heads * geometry.kv_rows, units)
-        return cycles + cost.of_sparse_passes(call.chip.arch).total(geometry.work, units)
+        return cycles + cost.SPARSE_PASSES[call.chip.arch].total(geometry.work, units)
 
     def _new_program(self, operands: Operands) -> SparseProgram:
         return SparseProgram(self.kernels, self.call, operands, self.geometry)

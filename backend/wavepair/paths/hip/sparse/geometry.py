@@ -14,7 +14,7 @@ _HISTOGRAM_BYTES, _JOB_BYTES, _ALIGNMENT = 1024, 32, 256
 
 # By tile rows and block keys; it must leave a multiple of 64 rows. Larger tiles and blocks leave
 # less room for a noisy choice.
-_ROW_STEPS = {(256, 64): 4, (384, 64): 3, (512, 64): 2}
+_ROW_STEPS = {(256, 64): 4, (384, 64): 3, (512, 64): 2, (256, 128): 2}
 
 
 class Side(NamedTuple):
