@@ -228,7 +228,7 @@ def _attention(
     elif not torch.compiler.is_compiling() and integration.is_switched_off() and not return_lse:
         is_ring = _parallel_config is not None and _ring_degree(_parallel_config) > 1
         refusal = None if is_ring and attn_mask is None else "WAVEPAIR_PATH=aiter"
-    elif attn_mask is not None and not is_causal and _is_square_bias(attn_mask, running):
+    elif attn_mask is not None and not is_causal and _is_square_bias(attn_mask, query, running):
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         query, key = masks.with_square_bias(query, key, attn_mask, scale)
         attn_mask, scalars = None, (dropout_p, is_causal, scale, enable_gqa, return_lse)
@@ -247,14 +247,19 @@ def _attention(
     return seen.applied_to(result) if seen and not return_lse else result
 
 
-def _is_square_bias(mask: Tensor, running: _Running) -> bool:
+def _is_squared(mask: Tensor, query: Tensor, running: _Running) -> bool:
+    tokens = query.shape[1]
+    return running.mask_form is _Mask.SQUARED and mask.shape[1:] == (1, tokens, tokens)
+
+
+def _is_square_bias(mask: Tensor, query: Tensor, running: _Running) -> bool:
     """Chroma's pipeline gives its mask as floats, which SDPA adds to the scores."""
-    return running.mask_form is _Mask.SQUARED and mask.is_floating_point()
+    return _is_squared(mask, query, running) and mask.is_floating_point()
 
 
 def _padding(mask: Tensor, query: Tensor, key: Tensor, running: _Running) -> masks.Seen | None:
     batch = max(query.shape[0], key.shape[0])
-    if running.mask_form is _Mask.SQUARED:
+    if _is_squared(mask, query, running):
         return masks.square(mask, batch)
     given = running.given_mask
     if running.mask_form is _Mask.REPEATED_FOR_HEADS and given is not None:
@@ -262,7 +267,9 @@ def _padding(mask: Tensor, query: Tensor, key: Tensor, running: _Running) -> mas
             mask = given[:, None]
     elif mask.dim() == 2 and mask.shape[0] == query.shape[0]:  # as diffusers' own backend reads it
         mask = mask[:, None, None] if mask.shape[1] == key.shape[1] else mask
-    return masks.padding(mask, batch)
+    seen = masks.padding(mask, batch)
+    of_all_ranks = seen and seen.queries is not None and seen.queries.shape[1] != query.shape[1]
+    return None if of_all_ranks else seen
 
 
 def _ring_degree(config: Any) -> int:
