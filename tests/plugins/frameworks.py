@@ -36,6 +36,7 @@ ON_THE_CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",  # SGLang lists a batch's cache slots with a Triton kernel
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "WAVEPAIR_SELF_CHECK": "off",  # seconds for each simulated kernel, so few launches have it on
 }
 
 

@@ -56,7 +56,8 @@ def test_another_context_would_be_noticed(stock):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend(serve, stock, arch):
     folder = models.smollm2(llm.WHOLE_MODEL)
-    ours = serve("wavepair", aiter=True, folder=folder, WAVEPAIR_SIMULATE=arch)
+    settings = {"WAVEPAIR_SIMULATE": arch, "WAVEPAIR_SELF_CHECK": "on"}
+    ours = serve("wavepair", aiter=True, folder=folder, **settings)
     assert re.search(f"rank 0 is wavepair .* {arch}, extending (aiter|ROCM_ATTN)", ours.run.log)
     check(stock, ours, 1, BF16_NATS)
 
@@ -68,7 +69,7 @@ def test_windows_sinks_and_latent_attention_run_on_both_chips(serve, model):
     repeats += [
         {"WAVEPAIR_PATH": "hip", "WAVEPAIR_SIMULATE": arch} for arch in ("gfx942", "gfx950")
     ]
-    settings = {"WAVEPAIR_SIMULATE": "gfx942", "WAVEPAIR_SELF_CHECK": "off"}
+    settings = {"WAVEPAIR_SIMULATE": "gfx942"}
     if model == "Gemma 3":  # SGLang's default refuses to decode it
         settings["SGLANG_USE_AITER_UNIFIED_ATTN"] = "1"
     folder = models.small_llm(model)
@@ -81,7 +82,7 @@ def test_windows_sinks_and_latent_attention_run_on_both_chips(serve, model):
         assert ours.cached_tokens[1] >= 288
         divergences = llm.divergences(stock, ours)
         print("KL from the stock kernels, by prompt:", *(f"{nats:.1e}" for nats in divergences))
-        assert max(divergences) < BF16_NATS
+        assert BF16_NATS / 100 < max(divergences) < BF16_NATS  # even rounding must show
 
 
 def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve, stock):

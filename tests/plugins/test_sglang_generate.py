@@ -75,7 +75,9 @@ def stock(stock_then_faulty):
 
 @pytest.fixture(scope="module")
 def ours_on(generate):
-    return cache(lambda arch: generate("wavepair", WAVEPAIR_SIMULATE=arch)[0])
+    return cache(
+        lambda arch: generate("wavepair", WAVEPAIR_SIMULATE=arch, WAVEPAIR_SELF_CHECK="on")[0]
+    )
 
 
 def test_installing_changes_nothing(stock):
@@ -120,7 +122,7 @@ def test_the_second_step_is_sparse_in_the_second_layer(generate, ours_on, arch):
     """Forced, since so short a video would otherwise stay dense."""
     ours = ours_on(arch)
     settings = {"WAVEPAIR_SIMULATE": arch, "WAVEPAIR_PATH": "hip", "WAVEPAIR_DENSITY": "0.5"}
-    [video] = generate("wavepair", WAVEPAIR_SELF_CHECK="off", **settings)
+    [video] = generate("wavepair", **settings)
     assert video.run.calls == {0: {"hip": CALLS, "sparse": 2}}  # with and without the prompt
     print(f"distance from the dense video: {video.distance(ours):.4f}")
     assert BF16_DISTANCE < video.distance(ours) < SPARSE_DISTANCE

@@ -121,10 +121,14 @@ def _save_small_llm(folder, family, fields):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "vocab_size": len(tokenizer)}
     # Weights this large give sharp attention and a few likely tokens, so that a fault shows.
-    config = kind.config_class(**sizes | fields, initializer_range=0.1, tie_word_embeddings=False)
+    config = kind.config_class(**sizes | fields, initializer_range=0.1)
     torch.manual_seed(0)
     model = kind(config)
-    model.lm_head.weight.mul_(4)
+    if config.tie_word_embeddings:  # Gemma, where a token would otherwise predict itself
+        model.lm_head.weight.mul_(0.2)
+        model.model.norm.weight.fill_(19)
+    else:
+        model.lm_head.weight.mul_(4)
     for name, weight in model.named_parameters():
         if name.endswith("sinks"):
             weight.copy_(torch.linspace(1, 5, len(weight)))
