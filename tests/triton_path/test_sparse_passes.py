@@ -16,7 +16,7 @@ from wavepair.dispatch import routing
 from wavepair.paths.triton import arguments
 from wavepair.paths.triton.sparse import Selector
 
-TILING = sparse_method.Tiling(128, 128, 2, 32)
+TILING = sparse_method.Tiling(128, 128, 4, 32)
 
 
 def described(inputs, density):

@@ -108,9 +108,12 @@ class Selector:
         for nth, (depth, parts) in enumerate(self._levels):
             variant, programs = _Variant(outliers=nth == 0), self._heads * parts << depth
             source, level = points if nth else norms, (old, codes, counts, problem, depth, parts)
-            launch(order.aim, variant, self._heads << depth, lines, source, old, problem, depth)
-            launch(order.measure, variant, programs, lines, source, *level)
-            launch(order.partition, variant, programs, new, *level)
+            if nth and parts == 1:
+                launch(order.split, variant, programs, new, lines, source, *level)
+            else:
+                launch(order.aim, variant, self._heads << depth, lines, source, old, problem, depth)
+                launch(order.measure, variant, programs, lines, source, *level)
+                launch(order.partition, variant, programs, new, *level)
             old, new = new, old
         return old
 

@@ -1,4 +1,4 @@
-"""One level of the tree that orders the tokens, in three launches.
+"""One level of the tree that orders the tokens, in three steps.
 
 `aim` finds each group's direction. `measure` gives each token a byte for where it lies along that,
 and counts the bytes of each part. `partition` finds the cut in those counts, and moves the tokens.
@@ -118,6 +118,19 @@ def partition(
         copies = group.head.is_k & (tl.program_id(0) % (parts << depth) == 0)
         present, at = copies & (outlier < group.head.tokens), group.head.start + outlier
         tl.store(new + at, tl.load(order + at, present), present)
+
+
+@triton.jit
+def split(
+    new: tl.tensor, lines: tl.tensor, points: tl.tensor, order: tl.tensor, codes: tl.tensor,
+    counts: tl.tensor, problem: Problem, depth: int, parts: int, variant: tl.constexpr,
+) -> None:  # fmt: skip
+    """All three at once, where groups have one part. Their features are then read again from L2."""
+    aim(lines, points, order, problem, depth, variant)
+    tl.debug_barrier()
+    measure(lines, points, order, codes, counts, problem, depth, parts, variant)
+    tl.debug_barrier()
+    partition(new, order, codes, counts, problem, depth, parts, variant)
 
 
 @triton.jit
