@@ -26,6 +26,7 @@ _PROBE_KEYS = {
     ("gfx950", True): (128, 768, 1792),
 }
 _OVERLAP_PROBE_KEYS, _EXAMPLE_KEYS = 768, 1024
+_SPARSE_PROBE_BLOCKS = 64
 _MOST_SAMPLED_WORKGROUPS = 16
 _LARGE_CALLS_KEPT = 8  # each holds its tensors
 
@@ -198,8 +199,9 @@ def _small(contender: Contender, problem: Problem, keys: int, queries: int | Non
     queries = (queries or tile.queries) // tile.heads
     if problem.window:  # both of its edges lie inside the sequence
         problem, keys = replace(problem, window=max(keys, 1)), keys + tile.keys
-    if problem.density < 1:  # few enough keys for one block of means at every length
-        problem, keys = replace(problem, density=0.5), 2 * keys
+    if problem.density < 1:  # lists of any length start alike, with one block of the same means
+        total = _SPARSE_PROBE_BLOCKS * tile.keys
+        problem, keys = replace(problem, density=keys / total), total
     lengths = ((queries, keys + queries * problem.causal),)
     return replace(problem, lengths=lengths, heads=tile.heads, kv_heads=1, compute_units=1)
 
