@@ -66,9 +66,12 @@ struct BlockList {
 
   DEVICE int size() const { return end; }
 
-  // A bit for each of the 32 means from `first_mean`, a multiple of 32.
-  DEVICE u32 hidden_means(u32 first_mean) const {
-    return ((Constant<u32>*)hidden)[first_mean / 32];
+  // A bit for each mean of that block.
+  DEVICE auto hidden_means(u32 block) const {
+    Vector<u32, kBlockN / 32> words;
+    UNROLL for (int i = 0; i < kBlockN / 32; ++i) words[i] =
+        ((Constant<u32>*)(hidden + block * sizeof(words)))[i];
+    return words;
   }
 };
 

@@ -26,12 +26,18 @@ class Mask {
   // Every query sees so many keys.
   DEVICE explicit Mask(int keys) : positions_(keys), first_row_{-kMostRows, keys} {}
 
+  // A row's window, which counts every position. Under a key mask only the keys that are seen are
+  // loaded, and `seen_by` counts those.
+  DEVICE KeyRange positions_of(int row) const {
+    return {first_row_.first + row, min(first_row_.end + row, positions_)};
+  }
+
   // Neither bound falls from one row to the next. If the row differs from lane to lane, its loads
   // are awaited in their branch: or calls with no key mask would wait too, and for their
   // prefetches.
   template <bool kPerLane = false>
   DEVICE KeyRange seen_by(int row) const {
-    KeyRange seen = {first_row_.first + row, min(first_row_.end + row, positions_)};
+    KeyRange seen = positions_of(row);
     if (LIKELY(!ranks_)) return seen;
     seen = {rank_of(seen.first), rank_of(seen.end)};
     if (kPerLane) pin_vgpr(seen.first), pin_vgpr(seen.end);
@@ -41,7 +47,6 @@ class Mask {
  private:
   static constexpr int kMostRows = 64;  // of a wave tile
 
-  // A window counts all positions, though under a key mask only those that are seen are loaded.
   DEVICE int rank_of(int position) const {
     const auto own = (Constant<int>*)ranks_ + u64(sequence_) * u32(positions_ + 1);
     return own[u32(min(max(position, 0), positions_))];

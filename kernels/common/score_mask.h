@@ -28,33 +28,29 @@ class ScoreMask {
   DEVICE ScoreMask(const Params& params, const Mask& mask, float score_descale)
       : mask_(mask), cap_(kMayCap ? params.softcap * reciprocal(score_descale) : 0) {}
 
-  DEVICE PlainBlocks plain_blocks(const Blocks& blocks) const {
+  DEVICE PlainBlocks plain_blocks(const Params& params, const Blocks& blocks) const {
     int first = u32(max(mask_.seen_by(Layout::kRowsPerWave - 1).first, 0) + kBlockN - 1) / kBlockN;
     if constexpr (Blocks::kListed) first = blocks.mean_blocks + 1;
     const int end = u32(max(mask_.seen_by(0).end, 0)) / kBlockN;
-    return {first, cap_ != 0 ? 0 : u32(max(end - first, 0))};
+    return {first, kMayCap && bit_cast<u32>(params.softcap) ? 0 : u32(max(end - first, 0))};
   }
 
   DEVICE void apply(const Blocks& blocks, int block, Scores& s, auto& softmax,
                     typename Layout::Outputs& o) const {
     if (kMayCap && UNLIKELY(cap_ != 0)) soft_cap(s);
-    u32 hidden_means[kGroups] = {};
     if constexpr (Blocks::kListed) {
+      if (block < blocks.mean_blocks) return hide_means(blocks, block, s);
       // A mean stands for kBlockN keys, so what the means have added up is weighed by that, once.
       if (block == blocks.mean_blocks) softmax.weigh_so_far(kBlockN, o);
-      UNROLL for (int group = 0; group < kGroups; ++group) {
-        if (block >= blocks.mean_blocks) break;
-        hidden_means[group] = blocks.hidden_means(block * kBlockN + 32 * group);
-      }
     }
     const typename Layout::Lane lane;
-    const int lane_key = Layout::first_key(lane);
     UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
-      const KeyRange seen = mask_.template seen_by</*kPerLane=*/true>(Layout::query(lane, row));
+      const int query = Layout::query(lane, row);
+      const KeyRange seen = Blocks::kListed ? mask_.positions_of(0)
+                                            : mask_.template seen_by</*kPerLane=*/true>(query);
       UNROLL for (int group = 0; group < kGroups; ++group) {
-        const int key = block * kBlockN + 32 * group + lane_key;
-        const u32 outside = bits_from(seen.end - key) | ~bits_from(seen.first - key);
-        Layout::hide(s, row, group, outside | hidden_means[group] >> lane_key);
+        const int key = block * kBlockN + 32 * group + Layout::first_key(lane);
+        Layout::hide_range(s, row, group, bits_from(seen.end - key) | ~bits_from(seen.first - key));
       }
     }
   }
@@ -64,6 +60,16 @@ class ScoreMask {
 
   // No layout gives a lane the key of bit 31.
   DEVICE static u32 bits_from(int first) { return ~0u << min(max(first, 0), 31); }
+
+  DEVICE static void hide_means(const Blocks& blocks, int block, Scores& s) {
+    const auto words = blocks.hidden_means(block);
+    const int first_key = Layout::first_key(typename Layout::Lane());
+    UNROLL for (int group = 0; group < kGroups; ++group) {
+      UNROLL for (int row = 0; row < Layout::kRowsPerLane; ++row) {
+        Layout::hide(s, row, group, words[group] >> first_key);
+      }
+    }
+  }
 
   // cap tanh(s / cap) = cap - 2 cap / (e^(2 s / cap) + 1). Near 0 that cancels, and s itself is
   // closer. Either is within 2e-5 of the result.

@@ -39,27 +39,22 @@ class RowRuns {
 
  public:
   DEVICE RowRuns(const Tensor& tensor, const ChunkPattern& pattern)
-      : row_stride(tensor.row_stride),
-        chunk_stride_(pattern.row_step * row_stride + pattern.byte_step),
-        offset_(pattern.row * row_stride + min(pattern.byte, last_chunk<Chunk>(tensor))),
-        last_offset_((pattern.row + 3 * pattern.row_step) * row_stride +
-                     last_chunk<Chunk>(tensor)) {}
+      : row_stride(tensor.row_stride) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 byte = min(pattern.byte + i * pattern.byte_step, last_chunk<Chunk>(tensor));
+      pin_vgpr(offsets_[i] = (pattern.row + i * pattern.row_step) * row_stride + byte);
+    }
+  }
 
   DEVICE void load(u64 address, int rows_left, Chunk (&chunks)[4]) {
     const BufferResource rows(address, scalar_clamp(rows_left, 0, kRowsPerLoad) * row_stride);
-    pin_vgpr(offset_);  // or all four offsets would hold registers through the loop
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 offset = offset_ + i * chunk_stride_;
-      chunks[i] = rows.load<Chunk>(is_16bit(QK::kFormat) && i ? min(offset, last_offset_) : offset);
-    }
+    UNROLL for (int i = 0; i < 4; ++i) chunks[i] = rows.load<Chunk>(offsets_[i]);
   }
 
   u32 row_stride;
 
  private:
-  u32 chunk_stride_;
-  u32 offset_;
-  u32 last_offset_;
+  u32 offsets_[4];
 };
 
 // Each loader starts at `key` of the first of `blocks`, and takes the same keys of the others.

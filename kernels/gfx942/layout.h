@@ -87,6 +87,8 @@ struct Layout16x16 {
     }
   }
 
+  static constexpr auto hide_range = hide;  // its tiles are too small for a short cut to pay
+
   // The lane that loaded the values which this lane multiplies. Row 4 a + b of a tile of V' comes
   // from chunk 4 b + a, so that a lane's outputs are whole chunks.
   DEVICE static u32 value_loading_lane(const Lane& lane) {

@@ -36,7 +36,8 @@ DEVICE void attention(const Params& params) {
   MatrixPhase<Config> matrix(lane);
   const typename Config::Scales scales(params, tile, rows, own_blocks);
   const ScoreMask<Config> mask(params, seen, scales.score_descale);
-  const PlainBlocks plain = mask.plain_blocks(blocks);
+  PlainBlocks plain = mask.plain_blocks(params, blocks);
+  plain.count = pin_sgpr(plain.count);  // or the loop would test for a soft cap too
   Softmax softmax(typename Softmax::Setup(params), scales.scale_log2, tile.kv.seqlen_k);
   typename Config::QK::Queries q;
   typename Config::PV::Probabilities p;

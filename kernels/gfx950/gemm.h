@@ -60,6 +60,7 @@ class MatrixPhase {
       i > 0 ? keep_alive(k_[i - 1]) : keep_pv_inputs_alive();
       if (i + QK::kReadAhead < kQkMfmas) read_keys(i + QK::kReadAhead);
       under(i);
+      if (i > 0 && i + QK::kReadAhead >= kQkMfmas) keep_alive(k_[i - 1]);  // no read has taken them
     }
   }
 

@@ -52,7 +52,7 @@ struct JobPlan {
         .partial = job.is_split ? u64(Partial<Layout>::at(params, job.partial, wave)) : 0,
         .own_blocks = own_blocks,
         .mask = mask,
-        .plain = mask.plain_blocks(blocks),
+        .plain = mask.plain_blocks(params, blocks),
         .idle_before = idle_before,
         .idle_after = iterations - idle_before - own_blocks.size(),
         .keys = Blocks::kListed ? tile.kv.seqlen_k : seen.seen_by(kMmaSize - 1).end,

@@ -74,7 +74,7 @@ class ContiguousKv {
   DEVICE void find_rows() {}
   DEVICE void receive_pages() {}
 
-  DEVICE void locate(const Cursor& cursor) { locate(cursor.address, cursor.rows_left); }
+  DEVICE void locate(const Cursor& cursor) { rows_ = {cursor.address, bytes_of(cursor.rows_left)}; }
 
   DEVICE void load(int row, int column, u32 lds) const {
     rows_.load16_to_lds(offsets_[row][column % kColumns], LaneBytes<QK>::constant(column), lds);
@@ -86,13 +86,11 @@ class ContiguousKv {
   }
 
  protected:
-  DEVICE void locate(u64 address, int rows_left) {
-    rows_ = {address, scalar_clamp(rows_left, 0, kKeys) * row_stride_};
+  DEVICE u32 bytes_of(int rows_left) const {
+    return scalar_clamp(rows_left, 0, kKeys) * row_stride_;
   }
 
   u32 row_stride_;
-
- private:
   u32 offsets_[kKeys / kSubtileKeys][kColumns];
   BufferResource rows_{0, 0};
 };
@@ -127,16 +125,22 @@ class ListedKv : public ContiguousKv<Layout, QK> {
   }
   DEVICE void receive_pages() { pin_vgpr(block_); }
 
+  // Pinned, or these three steps would run as one, which no MFMA hides.
+  DEVICE void read_list() { row_ = pin_sgpr(readlane(block_, 0)); }
+  DEVICE void count_rows(const Cursor& cursor) {
+    row_ = pin_sgpr(row_) * Layout::kBlockN;
+    bytes_ = pin_sgpr(this->bytes_of(cursor.rows - row_));
+  }
   DEVICE void locate(const Cursor& cursor) {
-    const u32 row = readlane(block_, 0) * Layout::kBlockN;
-    ContiguousKv<Layout, QK>::locate(cursor.address + u64(row) * this->row_stride_,
-                                     cursor.rows - row);
+    this->rows_ = {pin_sgpr(cursor.address + u64(pin_sgpr(row_)) * this->row_stride_), bytes_};
   }
 
   DEVICE void advance(Cursor& cursor) const { cursor.entry += 4, cursor.bytes_left -= 4; }
 
  private:
   u32 block_;
+  u32 row_;
+  u32 bytes_;
 };
 
 // Keys past the end repeat the last one, which is quicker than selecting zeros. They are masked.

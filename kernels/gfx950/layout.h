@@ -57,17 +57,19 @@ struct Layout32x32 {
 
   // Bit n of `hidden` is for key 32 group + first_key + n.
   DEVICE static void hide(Scores& s, int /*row*/, int group, u32 hidden) {
-    constexpr u32 kOwnKeys = 0x0f0f0f0f;
     MmaTile& tile = s[group];
-    if (!any_lane(hidden & kOwnKeys)) return;
-    if (any_lane(~hidden & kOwnKeys)) {
-      UNROLL for (int r = 0; r < 16; ++r) tile[r] = hide_if_bit(tile[r], hidden, index_in_tile(r));
-    } else {  // with 64-bit moves, two registers at a time
-      u64 pair = bit_cast<u64>(u32x2(pin_sgpr(bit_cast<u32>(-kInfinity))));
-      pin_vgpr(pair);
-      tile = bit_cast<f32x16>(Vector<u64, 8>(pair));
-    }
+    UNROLL for (int r = 0; r < 16; ++r) tile[r] = hide_if_bit(tile[r], hidden, index_in_tile(r));
     pin_vgpr(tile);
+  }
+
+  // The same where most tiles are wholly seen or wholly hidden.
+  DEVICE static void hide_range(Scores& s, int row, int group, u32 hidden) {
+    constexpr u32 kOwnKeys = 0x0f0f0f0f;
+    if (!any_lane(hidden & kOwnKeys)) return;
+    if (any_lane(~hidden & kOwnKeys)) return hide(s, row, group, hidden);
+    u64 pair = bit_cast<u64>(u32x2(pin_sgpr(bit_cast<u32>(-kInfinity))));
+    pin_vgpr(pair);  // for 64-bit moves
+    pin_vgpr(s[group] = bit_cast<f32x16>(Vector<u64, 8>(pair)));
   }
 
   template <class Reduce>

@@ -74,10 +74,12 @@ class Mainloop {
  private:
   DEVICE void attend(const Plan& plan, Job& job, const typename QK::Queries& q, Softmax& softmax,
                      Outputs& o) {
-    constexpr int kTiles = Layout::kKeyTiles, kFirstTiles = (kTiles + 1) / 2;
+    constexpr int kTiles = Layout::kKeyTiles;
+    constexpr int kFirstTiles = max(kTiles / 2, (PV::kStepKeys + kMmaSize - 1) / kMmaSize);
     const auto& blocks = plan.own_blocks;
     typename Config::Scales::Reader scales(plan.scales);
     int block = blocks.first;
+    u32 past_first_plain = block - plan.plain.first;  // counted under an MFMA, to spare the softmax
 
     const int first_q_block = max(blocks.end - query_lead_, blocks.first + 1);
     const auto loads_queries = [&] {
@@ -90,6 +92,7 @@ class Mainloop {
       if (tasks & kNextValueScale) scales.advance_values();
       matrix_.run(tasks);
       if (tasks & kCountBlock) block = pin_sgpr(pin_sgpr(block) + 1);
+      if (tasks & kPlaceInMask) past_first_plain = pin_sgpr(pin_sgpr(block) - plan.plain.first);
       if (tasks & kPrefetchQ && UNLIKELY(loads_queries())) {
         if (block == first_q_block) queries_.load(0);
         if (block != first_q_block) queries_.load(1);
@@ -109,7 +112,7 @@ class Mainloop {
 
       run_tasks(Issue<Config>::kQk.after);
       typename PV::Probabilities p;
-      if (UNLIKELY(!plan.plain.contains(block))) {
+      if (UNLIKELY(past_first_plain >= plan.plain.count)) {
         const Plan fresh = *job;  // so that the mask holds no SGPR through the loop
         fresh.mask.apply(fresh.own_blocks, block, s, softmax, o);
       }
@@ -117,7 +120,8 @@ class Mainloop {
       softmax.template to_probabilities<0, kFirstTiles>(s, p);
       scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
       matrix_.read_first_values();
-      softmax.template to_probabilities<kFirstTiles, kTiles>(s, p);
+      if constexpr (kFirstTiles < kTiles)
+        softmax.template to_probabilities<kFirstTiles, kTiles>(s, p);
       prefetcher_.template wait<QLoader::kMostEarly ? QLoader::kBatchLoads : 0>(loads_queries());
       set_priority<1>();
       unfenced_barrier();

@@ -49,6 +49,10 @@ class KvPrefetcher {
 
   // Runs those of `tasks` that are the prefetcher's.
   DEVICE void run(u32 tasks) {
+    if constexpr (Config::Blocks::kListed) {
+      if (tasks & kReadList) loader_.read_list();
+      if (tasks & kCountRows) loader_.count_rows(now_.cursor);
+    }
     if (tasks & kLocateKv) loader_.locate(now_.cursor);
     if (tasks & kAdvanceKv) {
       loader_.advance(now_.cursor);
@@ -92,7 +96,7 @@ class KvPrefetcher {
   static constexpr int kKeyColumns = Config::QK::kRowBytes / kSubtileWidth / Share::kRowShares;
   static constexpr int kValueColumns = Config::PV::kRowBytes / kSubtileWidth / Share::kRowShares;
   static constexpr int kLoads = kSubtileRows * kValueColumns;
-  static_assert(kLoads == 4, "the issue tables place four loads");
+  static_assert(kLoads <= 4, "the issue tables place four loads");
   static_assert(kKeyColumns >= kValueColumns, "only K may have further columns");
   static_assert(Config::QK::kRowBytes <= sizeof(kZeroRow), "an idle load reads kZeroRow");
 

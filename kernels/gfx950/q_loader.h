@@ -33,7 +33,7 @@ class QueryLoader {
     if (!kMayBeNarrow) pin_vgpr(offsets_[1]);
   }
 
-  DEVICE u32 early_batches() const { return is_fp8_ ? kBatches / 2 : kMostEarly; }
+  DEVICE u32 early_batches() const { return is_fp8_ ? min(kBatches / 2, kMostEarly) : kMostEarly; }
 
   DEVICE void locate(const BufferResource& rows) { rows_ = rows; }
 

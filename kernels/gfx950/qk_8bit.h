@@ -13,8 +13,8 @@ struct QkFp8 : QuantizedQueries<Fp8Format<>, kDim> {
   using QuantizedQueries<Fp8Format<>, kDim>::QuantizedQueries;
   using Fragment = u32x8;
   static constexpr int kSteps = kDim / 64;
-  static constexpr int kReadAhead = kDim > 128 ? 2 : 3;  // fragments: as many as fit
-  static constexpr int kEarlyQueryLoads = kDim > 128 ? 6 : 8;
+  static constexpr int kReadAhead = kDim == 128 ? 3 : 2;  // fragments: as many as fit
+  static constexpr int kEarlyQueryLoads = kDim > 192 ? 0 : kDim > 128 ? 6 : kDim / 16;
 
   DEVICE static Fragment read(const Ring& ring, const LaneAddresses& at, int tile, int step) {
     const u32 subtile = ring.subtile(tile * kMmaSize, step);
@@ -33,7 +33,7 @@ struct QkInt8 : QuantizedQueries<Int8Format, kDim> {
   using QuantizedQueries<Int8Format, kDim>::QuantizedQueries;
   using Fragment = u32x4;
   static constexpr int kSteps = kDim / 32;
-  static constexpr int kReadAhead = 5, kEarlyQueryLoads = 8;
+  static constexpr int kReadAhead = kDim == 128 ? 5 : 4, kEarlyQueryLoads = kDim / 16;
   static_assert(kDim <= Int8Format::kMostChannels, "a sum must stay in the origin's binade");
 
   DEVICE static Fragment read(const Ring& ring, const LaneAddresses& at, int tile, int step) {

@@ -25,8 +25,8 @@ class LazySoftmax {
 
   // What is the same for every job.
   struct Setup {
-    DEVICE explicit Setup(const Params& params) : wants_lse(params.lse) {}
-    bool wants_lse;
+    DEVICE explicit Setup(const Params& params) : wants_lse(params.lse | params.lse >> 32) {}
+    u32 wants_lse;
   };
 
   DEVICE LazySoftmax(const Setup& setup, float scale_log2, int /*keys*/)
@@ -70,7 +70,7 @@ class LazySoftmax {
     sched_barrier();
     transform<kFirst, kEnd>(s, [](float x, int) { return exp2(x); });
     sched_barrier();
-    if (UNLIKELY(wants_lse_)) {
+    if (UNLIKELY(pin_sgpr(wants_lse_))) {
       transform<kFirst, kEnd>(s, [&](float x, int row) { return exact_sum_[row] += x, x; });
       UNROLL for (float& sum : exact_sum_) pin_vgpr(sum);
     }
@@ -152,7 +152,7 @@ class LazySoftmax {
   }
 
   float scale_;
-  bool wants_lse_;
+  u32 wants_lse_;  // as a bool, the compiler would test it in the vector unit
   float row_max_[kRows];
   float bias_[kRows];
   float exact_sum_[kRows] = {};
