@@ -99,7 +99,7 @@ class Mainloop {
       }
     };
 
-    align_code();  // so that edits to the prologue cannot shift the loop's alignment
+    align_code<5>();  // so that edits to the prologue cannot shift the loop's alignment
     set_priority<1>();
     matrix_.read_first_keys();
     do {

@@ -25,12 +25,10 @@ class QueryLoader {
   RawRow<kHeadDim> raw;
 
   DEVICE QueryLoader(bool is_fp8, const Tensor& q, const Lane& lane)
-      : is_fp8_(is_fp8), row_bytes_(q.row_bytes) {
-    const u32 run = is_fp8_ ? 16 : 32;
-    offsets_[0] = lane.row * q.row_stride + run * lane.half;
-    offsets_[1] = offsets_[0] + (48 - run);
-    pin_vgpr(offsets_[0]);
-    if (!kMayBeNarrow) pin_vgpr(offsets_[1]);
+      : is_fp8_(is_fp8),
+        row_bytes_(q.row_bytes),
+        offset_(lane.row * q.row_stride + run() * lane.half) {
+    pin_vgpr(offset_);
   }
 
   DEVICE u32 early_batches() const { return is_fp8_ ? min(kBatches / 2, kMostEarly) : kMostEarly; }
@@ -39,13 +37,14 @@ class QueryLoader {
 
   DEVICE void load(int batch) {
     if (is_fp8_ && batch >= kBatches / 2) return;
-    if (kMayBeNarrow) pin_vgpr(offsets_[0]);  // or every load's offset would hold a register
-    const u32 half_byte = kMayBeNarrow ? 32 * Lane().half : 0;
+    pin_vgpr(offset_);  // or every load's offset would hold a register
+    const u32 half_byte = kMayBeNarrow ? run() * Lane().half : 0;
     UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
-      const u32 byte = i / 2 * 64 + i % 2 * 16;  // channels past a narrow head's end are zeros
-      raw[i / 2][i % 2] = rows_.load<u32x4>(
-          kMayBeNarrow ? offset_within_row(offsets_[0], half_byte + byte, row_bytes_) + byte
-                       : offsets_[i % 2] + i / 2 * 64);
+      const u32 byte = i / 2 * 64 + i % 2 * (48 - run());
+      // Channels past a narrow head's end are zeros.
+      const u32 first =
+          kMayBeNarrow ? offset_within_row(offset_, half_byte + byte, row_bytes_) : offset_;
+      raw[i / 2][i % 2] = rows_.load<u32x4>(first + byte);
     }
   }
 
@@ -63,9 +62,11 @@ class QueryLoader {
  private:
   static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
 
+  DEVICE u32 run() const { return !kMayBeNarrow && is_fp8_ ? 16 : 32; }
+
   bool is_fp8_;
   u32 row_bytes_;
-  u32 offsets_[2];
+  u32 offset_;
   BufferResource rows_{0, 0};
 };
 

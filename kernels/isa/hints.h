@@ -51,9 +51,10 @@ DEVICE void wait_scalar_loads(const T&... values) {
 
 // An 8-byte instruction that straddles a 32-byte fetch issues 4 cycles late. A run of them that
 // starts here never straddles.
+template <int kLog2Bytes = 3>
 DEVICE void align_code() {
   sched_barrier();
-  asm volatile(".p2align 3");
+  asm volatile(".p2align %0" ::"n"(kLog2Bytes));
   sched_barrier();
 }
 

@@ -1,5 +1,6 @@
 """Runs each test on every row of `variants.py` that has what the test `needs`."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -49,7 +50,7 @@ def _applies(item):
     variant = row[0]
     needed = (feature for mark in item.iter_markers("needs") for feature in mark.args)
     return all(map(variant.has, needed)) and not (
-        variant.brief and not item.get_closest_marker("core")
+        variant.brief and not item.get_closest_marker("core") and "EVERY_ROW" not in os.environ
     )
 
 

@@ -67,6 +67,28 @@ def test_a_causal_window_ends_at_the_diagonal(target):
     assert rows(out)[-1] == pytest.approx(13.5, rel=0.01)
 
 
+@needs(WINDOW, LSE)
+@pytest.mark.parametrize("window", [(70, 0), (0, 70), (-1, 5), (100, -1)])
+def test_a_window_over_many_blocks(target, compute_units, window):
+    """Waves start and end at different blocks, and without a left side the first rows see no key."""
+    compute_units(1)
+    inputs = target.inputs(420, 400)
+    result = target.attend(*inputs, window_size=window, return_lse=True)
+    target.check(result, attention(*inputs, window=window))
+
+
+@pytest.mark.core
+@needs(WINDOW, SINKS, KEY_MASK, LSE)
+def test_a_window_counts_the_keys_that_a_mask_hides(target):
+    q, k, v = target.inputs(70, 330, heads=2, kv_heads=1)
+    shared = {"key_mask": torch.arange(330)[None] % 7 < 4, "sinks": 10 * PER_HEAD}
+    if target.variant.has(SOFTCAP):
+        shared["softcap"] = 3.0
+    exact = attention(q, k, v, window=(90, 7), **shared)
+    k[~shared["key_mask"]] = math.nan
+    target.check(target.attend(q, k, v, window_size=(90, 7), return_lse=True, **shared), exact)
+
+
 @needs(SINKS, LSE)
 @pytest.mark.parametrize("page_size", [None, pytest.param(16, marks=needs(PAGED))])
 def test_sinks_enter_each_row_once(target, compute_units, page_size):

@@ -34,9 +34,9 @@ def draw_options(target, data):
     causal, window, softcap = data.draw(st.booleans()), (-1, -1), 0.0
     if target.device == "cuda" and target.variant.path == "triton":
         causal = True  # every other choice would be one more build
-    elif target.variant.has(WINDOW) and target.variant.has(SOFTCAP):
+    elif target.variant.has(WINDOW):
         window = data.draw(st.sampled_from([(-1, -1), (40, -1), (17, 70)]))
-        softcap = data.draw(st.sampled_from([0.0, 3.0]))
+        softcap = data.draw(st.sampled_from([0.0, 3.0 * target.variant.has(SOFTCAP)]))
     shared = {"causal": causal, "softcap": softcap}
     return (
         {"softmax_scale": scale, "window_size": window, "rounding": rounding, **shared},

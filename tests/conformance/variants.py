@@ -45,7 +45,9 @@ class Variant:
     precision: str = "native"
     head_dims: tuple[int, int] = (128, 128)
     settings: Mapping[str, str] = field(default_factory=dict)  # WAVEPAIR_<name>
-    brief: bool = False  # only the tests marked `core`: for a row that shares its code with another
+    # Only the tests marked `core`, for a row that shares its code with another. With EVERY_ROW=1 in
+    # the environment it runs them all.
+    brief: bool = False
 
     def has(self, feature):
         derived = {
@@ -86,6 +88,13 @@ VARIANTS = [
     Variant("hip", ("gfx950",), HIP_8BIT, BF16, FP8, "fp8", settings=EXACT_P, brief=True),
     Variant("hip", ("gfx950",), HIP_8BIT, FP16, None, "fp8", (192, 128), MEAN_KEY, brief=True),
     Variant("hip", ("gfx950",), HIP_8BIT, FP8, head_dims=(192, 128), settings=EXACT_P, brief=True),
+    Variant("hip", ("gfx942",), HIP, FP16, brief=True),
+    Variant("hip", AMD, HIP, BF16, head_dims=(64, 64), brief=True),
+    Variant("hip", AMD, HIP, FP16, head_dims=(72, 40), brief=True),
+    Variant("hip", AMD, HIP, BF16, head_dims=(192, 128), brief=True),
+    Variant("hip", AMD, HIP, BF16, head_dims=(256, 256), brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, BF16, None, "int8", (64, 64), brief=True),
+    Variant("hip", ("gfx950",), HIP_8BIT, FP16, None, "fp8", (256, 256), brief=True),
     Variant("aiter", AMD, AITER, BF16),
     Variant("aiter", AMD, AITER, FP16, head_dims=(64, 64), brief=True),
     Variant("triton", ANY, TRITON, BF16),

@@ -47,7 +47,7 @@ def test_no_packed_instruction_stalls_the_matrix_pipe(kernel):
 @each(manifest.kernels("gfx942", "attention"))
 def test_gfx942_uses_the_small_matrix_instruction(kernel):
     opcodes = {x.opcode for x in compiled(kernel).instructions() if x.unit is Unit.MATRIX}
-    expected = {"v_mfma_f32_16x16x16_bf16"}
+    expected = {f"v_mfma_f32_16x16x16_{'f16' if kernel.qk == 'fp16' else 'bf16'}"}
     if kernel.pv == "fp8":
         expected = {"v_mfma_f32_16x16x32_fp8_fp8"}
         if not kernel.paged:  # it rotates 16-bit queries

@@ -10,6 +10,7 @@ import torch
 import wavepair
 from tests.conformance.target import QUANTIZED
 from tests.hip.calls import ATTENTION, asking_for, dtype_of, each
+from tests.hip.masks import check_masks
 from tests.support.launches import never_run
 from tests.support.ragged import packed_attention, paged, starts
 from tests.support.reference import normal_inputs, relative_error
@@ -42,9 +43,16 @@ def hostile(kernel, q_lengths, k_lengths):
     return q, k, v[..., : kernel.head_dim_v]
 
 
-# test_kernel.py has those of gfx942 in bf16.
+# test_kernel.py has those of gfx942 in bf16 at head dim 128, and test_sparse.py the listed ones. At
+# other head dims, an fp16 kernel is its bf16 twin with other opcodes, and test_variants.py runs it.
+def is_covered_here(kernel):
+    if kernel.head_dim == 128 and (kernel.code_object.arch, kernel.qk) == ("gfx942", "bf16"):
+        return False
+    return "sparse" not in kernel.features and (kernel.qk != "fp16" or kernel.head_dim == 128)
+
+
 @pytest.mark.slow
-@each([x for x in ATTENTION if (x.code_object.arch, x.qk) != ("gfx942", "bf16")])
+@each(list(filter(is_covered_here, ATTENTION)))
 def test_every_instruction_runs(kernel, compute_units, monkeypatch):
     executed, simulate = Counter(), simulated.simulate
 
@@ -80,6 +88,10 @@ def test_every_instruction_runs(kernel, compute_units, monkeypatch):
         limit = 1.5 * QUANTIZED[kernel.qk].out if kernel.pv == "fp8" else 3e-3
         out, first = result[0] if smooths else result, q_lengths[0]
         assert relative_error(out[:first, 0], exact[:first, 0]) < limit
+
+    compute_units(1, kernel.code_object.arch)
+    with mock.patch.object(simulated, "simulate", counting):
+        check_masks(kernel, limit)
 
     missed = never_run([simulated.load(kernel.code_object.path).kernel(kernel.name)], executed)
     # Besides register copies for paths that no plan takes, a kernel has one of these: the load of a

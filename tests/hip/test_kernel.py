@@ -8,6 +8,8 @@ import torch
 import wavepair
 from cdnasim import Check, MissingWaitState
 from cdnasim.instruction import Unit
+from tests.hip.calls import ATTENTION
+from tests.hip.masks import check_masks
 from tests.support.launches import never_run, planned
 from tests.support.ragged import packed_attention, paged, starts
 from tests.support.reference import attention, normal_inputs, relative_error
@@ -127,7 +129,7 @@ def test_a_simulated_call_runs_under_the_strict_checks(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["rtne", "rtna", "rtz"])
 @pytest.mark.parametrize("page_size", [None, 16])
-def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_size):
+def test_every_instruction_runs_under_the_checks(compute_units, monkeypatch, rounding, page_size):
     """The checks see only what executes, so between them these calls must execute everything."""
     executed, kernels = Counter(), set()
     cases = [
@@ -158,10 +160,16 @@ def test_every_instruction_runs_under_the_checks(compute_units, rounding, page_s
         assert relative_error(out, exact) < 5e-3
 
     compute_units(7)  # the combine kernel has code that only batched calls run
-    inputs = normal_inputs(9, 1500)
-    launches, (out, _) = planned(*inputs, rounding=rounding)
+    inputs, sinks = normal_inputs(9, 1500), torch.tensor([7.0])
+    launches, (out, _) = planned(*inputs, rounding=rounding, sinks=sinks)
     executed += run(launches)
-    assert relative_error(out, attention(*inputs)[0]) < 5e-3
+    assert relative_error(out, attention(*inputs, sinks=sinks)[0]) < 5e-3
+
+    compute_units(1)
+    simulate, name = simulated.simulate, f"{'paged_' * bool(page_size)}attention_{rounding}"
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    monkeypatch.setattr(simulated, "simulate", lambda x: executed.update(simulate(x).executed))
+    check_masks(next(x for x in ATTENTION if x.name == name), 5e-3)
 
     assert len(kernels) == 2
     assert not never_run(kernels, executed)
