@@ -54,14 +54,14 @@ struct IssueTable {
 // The waits in prefetch.h rely on the order of the loads: queries, then pages, then K or V.
 // clang-format off
 constexpr IssueTable qk_issue_table(int mfmas, bool paged, bool listed, bool microscaled) {
-  if (microscaled) {  // its MFMAs are few and short, and its softmax has time to spare
-    return {.under = {kReadList, kLocateScales, kLocateV | kNextValueScale},
-            .after = kCountRows | kLocateKv | kAdvanceKv | kFindPages | kLoad0 | kLoad1 | kLoad2 |
-                     kLoad3 | kNextWriteStage};
+  if (microscaled) {  // its MFMAs are too short to hide a load
+    return {.under = {kReadList, kLocateScales, kLocateV | kNextValueScale, 0,
+                      kCountRows | kLocateKv, kAdvanceKv},
+            .after = kFindPages | kLoad0 | kLoad1 | kLoad2 | kLoad3 | kNextWriteStage};
   }
   if (mfmas < IssueTable::kSome) {
-    return {{kLocateBlock, kLoad0 | kLoad1, kAdvanceKv | kLocateScales,
-             kNextWriteStage | kLocateV | kNextValueScale}};
+    return {{kLocateBlock, kLoad0 | kLoad1, kAdvanceKv | kLocateScales | kLocateV | kNextValueScale,
+             kNextWriteStage}};
   }
   if (mfmas < IssueTable::kMany && listed) {
     return {{kReadList | kLocateScales, kCountRows | kLocateKv, kAdvanceKv, kFindPages,

@@ -70,7 +70,7 @@ def test_a_causal_window_ends_at_the_diagonal(target):
 @needs(WINDOW, LSE)
 @pytest.mark.parametrize("window", [(70, 0), (0, 70), (-1, 5), (100, -1)])
 def test_a_window_over_many_blocks(target, compute_units, window):
-    """Waves start and end at different blocks, and without a left side the first rows see no key."""
+    """Waves start and end at different blocks. With no left side the first rows see no key."""
     compute_units(1)
     inputs = target.inputs(420, 400)
     result = target.attend(*inputs, window_size=window, return_lse=True)

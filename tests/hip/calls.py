@@ -19,7 +19,7 @@ def each(kernels):
 
 def distinct(*fields):
     """For each chip and combination of these fields, one attention kernel that needs no pass."""
-    direct = [x for x in ATTENTION[::-1] if x.qk in x.dtypes]
+    direct = [x for x in ATTENTION[::-1] if x.qk in x.dtypes and "sparse" not in x.features]
     keyed = {(x.code_object.arch, *(getattr(x, name) for name in fields)): x for x in direct}
     return list(keyed.values())
 
@@ -47,4 +47,5 @@ def asking_for(kernel, format):
         "head_dim_v": kernel.head_dim_v,
         "varlen": kernel.paged,
         "page_size": 16 * kernel.paged,
+        "density": 0.5 if "sparse" in kernel.features else 1.0,
     }

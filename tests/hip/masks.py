@@ -9,7 +9,7 @@ from tests.support.reference import attention, normal_inputs, relative_error
 
 
 def check_masks(kernel, limit):
-    """Runs the code for windows, sinks, soft caps, seqused_k and key masks in one attention kernel."""
+    """Runs an attention kernel's code for windows, sinks, soft caps, seqused_k and key masks."""
     asked = asking_for(kernel, kernel.dtypes[0])
     q, k, v = normal_inputs(200, 400, dim=kernel.head_dim)
     q, k, v = (x.to(dtype_of(kernel, "fp8")).float() for x in (q, k, v[..., : kernel.head_dim_v]))

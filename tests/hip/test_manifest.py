@@ -9,6 +9,7 @@ import torch
 from tests.hip.calls import ATTENTION, MI300X, MI355X, asking_for, call, dtype_of, each
 from wavepair import paths
 from wavepair.core import config
+from wavepair.core.call import Feature
 from wavepair.core.devices import Chip
 from wavepair.paths.hip import cost, manifest
 
@@ -19,10 +20,13 @@ def selections(kernel):
     """What is selected for every kind of call that asks for this attention kernel."""
     for format in kernel.dtypes:
         asked = call(Chip(kernel.code_object.arch, 8), 1, 1, 9, **asking_for(kernel, format))
-        precision = asked.precision._replace(p=kernel.p_form, smooth_k=True)
+        precision = asked.precision._replace(p=kernel.p_form, smooth_k=asked.precision.reduced)
         asked = asked._replace(precision=precision)
         yield manifest.select(asked)
-        if kernel.qk != "fp8" and not kernel.paged:  # a pass converts an FP8 cache
+        if kernel.paged:
+            listed = {"varlen": False, "page_size": 0, "extras": frozenset({Feature.KEY_MASK})}
+            yield manifest.select(asked._replace(**listed))
+        elif kernel.qk != "fp8":  # a pass converts an FP8 cache
             yield manifest.select(asked._replace(kv_dtype=dtype_of(kernel, "fp8")))
 
 
@@ -50,11 +54,12 @@ def test_every_rounding_means_nearest_even_on_gfx950(rounding):
         (MI300X, {"dtype": torch.float32, "kv_dtype": torch.float32}, "kernel for float32"),
         (MI300X, {"precision": "mxfp6"}, "no support for precision='mxfp6'"),
         (MI300X, {"kv_dtype": FP8}, "no gfx942 kernel for float8_e4m3fn"),
-        (MI300X, {"dtype": torch.float16, "kv_dtype": torch.float16}, "kernel for float16"),
-        (MI300X, {"head_dim": 64, "head_dim_v": 64}, "kernel for head dims 64/64"),
+        (MI300X, {"head_dim": 68, "head_dim_v": 68}, "kernel for head dims 68/68"),
+        (MI300X, {"head_dim": 264, "head_dim_v": 264}, "kernel for head dims 264/264"),
+        (MI355X, {"head_dim": 96, "head_dim_v": 96, "precision": "fp8"}, "head dims 96/96"),
         (MI355X, {"kv_dtype": FP8, "seqlen_k": 9000}, "too few queries"),
         (MI355X, {"kv_dtype": torch.float8_e4m3fnuz, "precision": "fp8"}, "for float8_e4m3fnuz"),
-        (MI355X, {"precision": "fp8", "window": (3, -1)}, "window_size"),
+        (MI355X, {"extras": frozenset({Feature.ALIBI})}, "alibi_slopes"),
         (MI355X, {"precision": "fp8", "softcap": 5.0}, "softcap"),
         (Chip("gfx90a", 104), {}, "no kernel for gfx90a"),
     ],

@@ -1,6 +1,7 @@
 """The host's schedule, decoded by the kernels' own code in the simulator."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -127,6 +128,9 @@ def test_persistent_workgroups_get_even_shares_of_causal_tiles(kernel, units, he
     problem = Problem(
         arch, ((tokens, tokens),), heads, heads, True, dtype=dtype, compute_units=units
     )
+    problem = replace(problem, head_dims=(kernel.head_dim, kernel.head_dim_v))
+    if kernel.paged:
+        problem = replace(problem, varlen=True, page_size=16)
     step = estimate.attention_step(ours, problem)
     assert sorted(n for queue in step.queues for n in queue) == list(range(len(step.jobs)))
     assert max(map(len, step.queues)) <= kernel.max_jobs
