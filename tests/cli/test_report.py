@@ -60,6 +60,14 @@ def test_it_keeps_what_it_has(run, monkeypatch, error, status, why):
     assert found == status and "self-checks passed" in text and f"1x1x16: {why}" in text
 
 
+def test_it_overwrites_nothing(run, command, tmp_path):
+    (tmp_path / "wavepair-report.md").write_text("an earlier run")
+    assert run("--minutes=1e-9") == (0, "an earlier run")
+    assert "time ran out" in (tmp_path / "wavepair-report-2.md").read_text()
+    status, _, err = command("report", "--output=wavepair-report.md")
+    assert status == 2 and "wavepair-report.md exists" in err
+
+
 def test_it_ends_on_time(run):
     _, text = run("--minutes=1e-9")
     assert text.count("time ran out") == len(report._PARTS) and "## Attention" not in text

@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add("shapes", nargs="*", metavar="SHAPE", help="as for bench, in place of the usual ones")
     add("--seconds", type=_seconds, help="of timing for each contender on each shape (default: 1)")
     add("--minutes", type=_minutes, default=19, help="for all of it (default: %(default)s)")
-    add("--output", type=_path, default="wavepair-report.md", help="default: %(default)s")
+    add("--output", type=_path, metavar="FILE", help="a new one (default: wavepair-report.md)")
     return parser
 
 

@@ -4,11 +4,13 @@ import getpass
 import os
 import re
 import socket
+import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date
+from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -40,17 +42,17 @@ _PRIVATE = {
 def run(options: Namespace) -> dict[str, Any]:
     start, seconds = monotonic(), 60 * options.minutes
     parts = [_DOCTOR, *options.shapes, _STEP] if options.shapes else list(_PARTS)
-    if not (options.output.parent.is_dir() and not options.output.is_dir()):
-        raise ValueError(f"cannot write {options.output}: it is a folder, or its folder is missing")
+    output = _destination(options.output)
     with Worker(options.time_limit, start + seconds) as worker:
         here = machine.inspect(worker)
         if not here.chip.compute_units:
             raise ValueError("report needs a GPU; WAVEPAIR_SIMULATE=gfx942 rehearses it without")
         chosen = {x: bench.checked(x, here, "rtne") for x in parts if x not in (_DOCTOR, _STEP)}
-        report: dict[str, Any] = {"file": str(options.output), "machine": here.summary()}
+        report: dict[str, Any] = {"file": str(output), "machine": here.summary()}
         report |= {"doctor": None, "workloads": [], "step": [], "problems": []}
         report["not_run"] = dict.fromkeys(parts, "the command was stopped")
         _save(report)
+        print(f"Saving to {output} after each part.", file=sys.stderr)
         for part in display.progress(parts, parts):
             why_not = _why_not(part, here) if monotonic() < start + seconds else "time ran out"
             try:
@@ -152,6 +154,19 @@ def anonymous(text: str) -> str:
     return text
 
 
+def _destination(named: Path | None) -> Path:
+    """Never a file that exists: a second run, stopped early, would cost the first one's figures."""
+    names = (Path(f"wavepair-report{f'-{n}' if n > 1 else ''}.md") for n in count(1))
+    path = named or next(each for each in names if not os.path.lexists(each))
+    if os.path.lexists(path):
+        raise ValueError(f"{path} exists; remove it, or name another file with --output")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(
+            f"cannot write {path}, since {path.absolute().parent} is not a writable folder"
+        )
+    return path
+
+
 def _why_not(part: str, here: Machine) -> str | None:
     if part == _STEP and here.chip.simulated:
         return "it needs a GPU"
@@ -161,7 +176,7 @@ def _why_not(part: str, here: Machine) -> str | None:
 
 
 def _save(report: dict[str, Any]) -> None:
-    path = Path(report["file"]).resolve()
+    path = Path(report["file"])
     replace(path, markdown(report).encode())
     path.chmod(0o644)
 
