@@ -71,6 +71,23 @@ def test_a_longer_call_replaces_a_warm_up_and_sizes_are_bounded(folder, monkeypa
     assert found.calls == 4 and "the recording is full" in caplog.text
 
 
+@pytest.mark.parametrize("filler", [0, torch.nan])
+def test_a_warm_up_on_no_data_does_not_take_the_samples_place(folder, filler):
+    tensors = normal_inputs(4, 4)
+    wavepair.flash_attn_func(*(filler * x for x in normal_inputs(40, 40)))
+    wavepair.flash_attn_func(*tensors)
+    (sample,) = read(folder)[1].values()
+    assert torch.equal(sample["q"], tensors[0])
+
+
+@pytest.mark.parametrize("value", ["off", "0", "False"])
+def test_no_folder_is_named_for_a_word_that_means_off(tmp_path, monkeypatch, value):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WAVEPAIR_RECORD", value)
+    wavepair.flash_attn_func(*normal_inputs(4, 4))
+    assert not (tmp_path / value).exists()
+
+
 def test_ever_new_shapes_take_bounded_room_and_keep_their_work(folder, monkeypatch):
     monkeypatch.setattr(recorder, "_FINE_SHAPES", 4)
     for keys in range(1, 300):
@@ -135,6 +152,9 @@ def rewritten(pattern, change):
         (edited(lambda _, shape: shape["kind"].update(bias=True)), r"\['bias'\] is not known"),
         (edited(lambda _, shape: shape["kind"].update(kv_heads=3)), "heads do not divide"),
         (edited(lambda _, shape: shape.update(seqlens_k=[-4])), "-4 stands for a whole number"),
+        (edited(lambda body, _: body["places"][0].update(layer="a\n  b")), r"layer is 'a\\n"),
+        (lambda x: os.truncate(next(x.glob("calls-*")), 1 << 34), "it is too large"),
+        (rewritten("calls-*", lambda x: b""), "is damaged"),
         (rewritten("calls-*", lambda x: x[:-9]), "is damaged"),
         (rewritten("calls-*", lambda x: b"[1]"), "not part of a wavepair recording"),
         (rewritten("sample-*", lambda x: x[:-9]), "is damaged"),

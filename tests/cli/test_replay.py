@@ -1,4 +1,5 @@
 import shlex
+import subprocess
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -59,10 +60,10 @@ def test_the_advice_holds_when_it_is_applied(in_this_process, command, monkeypat
     assert status == 0 and "6 calls from 6 layers, as 2 shapes" in out, out
     assert "wavepair_int8" in (tmp_path / "plot.svg").read_text()
 
-    pasted = [shlex.split(line) for line in out.splitlines() if line.startswith(("  ex", "  --"))]
-    assert pasted == [
+    pasted = [shlex.split(line) for line in out.splitlines() if line.startswith(("  ex", "  un"))]
+    assert "--attention-backend wavepair_int8 " in out and pasted == [
         ["export", "WAVEPAIR_KEEP_16BIT=layer=1"],
-        ["--attention-backend", "wavepair_int8"],
+        ["unset", "WAVEPAIR_DENSITY", "WAVEPAIR_KEEP_DENSE"],
     ]
     errors, dispatch = [], dispatcher.dispatch
 
@@ -120,6 +121,27 @@ def test_the_advice_is_the_fastest_and_its_settings_mean_what_it_assumed(monkeyp
     assert max(errors[x][applied[x]] for x in places) == found.error < 0.05
     assert advice.fastest(choices, costs, errors, 0.003)[:2] == (Choice(), {})
     assert advice.fastest(choices, costs, {}, 0.05)[:2] == (Choice(), {})  # no samples
+
+
+def test_the_advice_allows_for_a_call_that_routing_steps_down():
+    choices, place = list(map(Choice, ("native", "fp8", "mxfp6"))), Place("0", False, "")
+    costs, errors = (
+        {place: dict(zip(choices, each, strict=True))} for each in ((3, 2, 1), (0.002, 0.07, 0.04))
+    )
+    assert advice.fastest(choices, costs, errors, 0.05).choice == Choice()
+    assert advice.fastest(choices, costs, errors, 0.08).choice == Choice("mxfp6")
+
+
+def test_pasted_advice_replaces_earlier_advice(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("WAVEPAIR_FP8_P", " exact")
+        lines = advice.shell_lines({"WAVEPAIR_KEEP_16BIT": "layer=1,first_steps=20%"})
+    script, earlier = "\n".join([*lines, "env"]), {"WAVEPAIR_DENSITY": "0.25"}
+    after = subprocess.check_output(["/bin/sh", "-ec", script], env=earlier, text=True)
+    assert {line for line in after.splitlines() if "WAVEPAIR" in line} == {
+        "WAVEPAIR_KEEP_16BIT=layer=1,first_steps=20%",
+        "WAVEPAIR_FP8_P= exact",
+    }
 
 
 def test_densities_are_offered_only_where_they_would_pay():
@@ -194,6 +216,8 @@ def test_the_stock_kernel_is_aiter_in_the_hosts_rounding(
     assert ours["speed"] == pytest.approx(1)  # all is handed back
     functions = {name for name, _ in served_on_aiter.calls}
     assert functions == {"flash_attn_varlen_func", "mha_batch_prefill_func"}
+    status, _, err = command("bench", tmp_path, "--max-error=5%")
+    assert status == 2 and "no layer's error is known" in err
 
 
 def test_tune_measures_the_recorded_shapes(

@@ -89,7 +89,6 @@ class _Recorder:
         self._count(shape, place)
         longest = max(zip(shape.seqlens_q, shape.seqlens_k, strict=True), key=_product)
         if _product(longest) >= _GROWTH * self.sampled.get(place, 0):
-            self.sampled[place] = _product(longest)
             self._sample(Sample(place, shape.kind, *longest), excerpt.largest(call, operands))
 
     def save(self) -> None:
@@ -117,13 +116,15 @@ class _Recorder:
 
     def _sample(self, sample: Sample, part: excerpt.Excerpt) -> None:
         path = recording.sample_path(self.folder, sample.place)
+        self.sampled[sample.place] = scores = sample.seqlen_q * sample.seqlen_k
         if path.exists():  # another worker's, or an earlier run's
             kept = recording.read_header(path)
-            if sample.seqlen_q * sample.seqlen_k < _GROWTH * kept.seqlen_q * kept.seqlen_k:
+            if scores < _GROWTH * kept.seqlen_q * kept.seqlen_k:
                 return
         tensors = _cut(part, turn=int(path.stem[-4:], 16))
-        if not all(x.isfinite().all() for x in tensors.values()):
-            return stats.warn_once("activations that are not finite are not recorded")
+        if not (tensors["q"].any() and all(x.isfinite().all() for x in tensors.values())):
+            del self.sampled[sample.place]  # a warm-up may be larger than any real call
+            return stats.warn_once("activations that are all zero, or not finite, are not recorded")
         used = sum(x.stat().st_size for x in self.folder.glob("sample-*") if x != path)
         if used + sum(x.nbytes for x in tensors.values()) > FOLDER_BYTES:
             return stats.warn_once(f"the recording is full, at {FOLDER_BYTES >> 30} GiB of samples")

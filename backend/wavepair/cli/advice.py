@@ -1,17 +1,21 @@
 """The fastest flag and settings under which no layer of a recording errs by more than a limit."""
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 from typing import NamedTuple
 
+from wavepair.core import settings
 from wavepair.core.call import Call
+from wavepair.core.precision import more_exact, preset
 from wavepair.core.recording import Place
 from wavepair.plugins.precision_policy import layer_index
 
 # The items of the settings that are not layers, and the calls that each keeps.
 _ITEMS = {"first_steps=20%": "first", "last_steps=20%": "last", "cross": "cross"}
+_ADVISED = "WAVEPAIR_KEEP_16BIT", "WAVEPAIR_DENSITY", "WAVEPAIR_KEEP_DENSE"
 # A sample has only some heads, rows and requests.
 MARGIN = 0.95
 
@@ -32,6 +36,11 @@ class Choice(NamedTuple):
 
     def kept(self, in_16_bits: bool, dense: bool) -> "Choice":
         return Choice("native" if in_16_bits else self.precision, 1.0 if dense else self.density)
+
+    def or_more_exact(self) -> list["Choice"]:
+        """What routing may run in its place. On one layer, FP8 can err more than MXFP6."""
+        name = more_exact(preset(self.precision))
+        return [self, *(self._replace(precision=name).or_more_exact() if name else [])]
 
 
 Table = dict[Place, dict[Choice, float]]
@@ -72,6 +81,14 @@ def fastest(choices: Sequence[Choice], costs: Table, errors: Table, limit: float
     return min(feasible, key=lambda advice: advice.cost, default=None)
 
 
+def shell_lines(advised: dict[str, str]) -> list[str]:
+    """They undo any earlier advice, and repeat the settings under which the errors were found."""
+    shaping = {name: x for name, x in settings.given().items() if name.startswith("WAVEPAIR_FP8")}
+    exports = [f"export {name}={shlex.quote(x)}" for name, x in (advised | shaping).items()]
+    unused = [name for name in _ADVISED if name not in advised]
+    return [*exports, f"unset {' '.join(unused)}"] if unused else exports
+
+
 def _item_sets(costs: Table, needed: bool) -> Iterator[_Keep]:
     present = {place.stage for place in costs} | {"cross" for place in costs if place.cross}
     useful = [item for item, kind in _ITEMS.items() if needed and kind in present]
@@ -94,7 +111,8 @@ def _with_layers(
         for place in layers[index]:
             own = choice.kept(kept[0] or in_16_bits.covers(place), kept[1] or dense.covers(place))
             # A layer with no sample is trusted only with what it gets anyway.
-            error = errors.get(place, {}).get(own, 0 if own == Choice() else math.inf)
+            found = errors.get(place) or {own: 0 if own == Choice() else math.inf}
+            error = max(found.get(each, 0) for each in own.or_more_exact())
             if not error <= limit * (1 if own == Choice() else MARGIN):
                 return math.inf, error
             cost, worst = cost + costs[place][own], max(worst, error)
@@ -118,7 +136,7 @@ def _with_layers(
         keep._replace(layers=frozenset(n for n, kept in kept_layers.items() if kept[at]))
         for at, keep in enumerate((in_16_bits, dense))
     )
-    settings = {"WAVEPAIR_KEEP_16BIT": str(in_16_bits)} if any(in_16_bits) else {}
+    advised = {"WAVEPAIR_KEEP_16BIT": str(in_16_bits)} if any(in_16_bits) else {}
     if choice.density < 1:
-        settings |= {"WAVEPAIR_DENSITY": f"{choice.density:g}", "WAVEPAIR_KEEP_DENSE": str(dense)}
-    return Advice(choice, settings, cost, worst)
+        advised |= {"WAVEPAIR_DENSITY": f"{choice.density:g}", "WAVEPAIR_KEEP_DENSE": str(dense)}
+    return Advice(choice, advised, cost, worst)

@@ -37,6 +37,8 @@ def run(folder: Path, options: Namespace, here: Machine, worker: Worker) -> dict
     recorded = recording.read(folder)
     for path in recorded.samples:  # so that a damaged one is refused before any timing
         recording.read_tensors(path)
+    if not recorded.samples and (options.max_error or options.plot):
+        raise ValueError(f"{folder} has no sample-*.safetensors, so no layer's error is known")
     shapes, problems = traffic.merged(recorded.traffic), []
     choices = worker.call(_choices, list(shapes), here)
 
@@ -148,8 +150,8 @@ def render(report: dict[str, Any]) -> str:
             f"The fastest within {report['max_error']:.2%}: {cost} {unit}"
             + (f", {speed}" if best["speed"] else "")
             + f", and the worst layer errs by {best['error']:.2%}.",
-            *(f"  export {name}={value}" for name, value in best["settings"].items()),
-            f"  --attention-backend {best['flag']}",
+            f"Give --attention-backend {best['flag']} after:",
+            *(f"  {line}" for line in advice.shell_lines(best["settings"])),
         ]
         blocks.append("\n".join(lines))
     return "\n\n".join([*blocks, *filter(None, ["\n".join(report["notes"])])])
@@ -203,6 +205,9 @@ def _report(
         f"Layers with no sample, which the advice leaves exact: {unsampled}.": unsampled,
         "Some calls name no layer, so one sample stands for them all. Record without "
         "torch.compile to judge each.": any(not place.layer for place in costs),
+        "These calls name no denoising step, and only diffusion plugins read WAVEPAIR_DENSITY.": (
+            best and best["density"] < 1 and not any(place.stage for place in costs)
+        ),
     }
     return {
         "machine": here.summary(),

@@ -23,6 +23,7 @@ FORMAT = 1
 STAGES = ("", "first", "middle", "last")  # none, and the first fifth of the steps to the last
 DTYPES = {dtype_name(x): x for x in (torch.bfloat16, torch.float16, torch.float32, *FP8_DTYPES)}
 _MAGIC = "wavepair recording"
+_CALLS_BYTES = 1 << 28  # a process lists its calls in a few MiB at most
 
 T = TypeVar("T", bound=tuple[Any, ...])
 
@@ -130,6 +131,7 @@ def read(folder: Path) -> Recording:
     calls = 0
     for path in found:
         with _reading(path):
+            _require(path.stat().st_size < _CALLS_BYTES, "it is too large")
             body = _versioned(json.loads(path.read_bytes()))
             calls += _natural(body["calls"])
             places = [_typed(Place, each) for each in body["places"]]
@@ -226,6 +228,7 @@ def _any(value: Any) -> bool:
 
 
 _RANGES: dict[str, Callable[[Any], bool]] = {
+    "layer": str.isprintable,  # it is printed above lines that are meant to be pasted
     "stage": STAGES.__contains__,
     "stock": ("", *ROUNDINGS).__contains__,
     "scale": math.isfinite,

@@ -70,7 +70,8 @@ def recording_folder() -> str:
     if not (given := os.environ._data.get(b"WAVEPAIR_RECORD")):  # type: ignore[attr-defined]
         return ""
     text = os.fsdecode(given).strip()
-    return "" if text.lower() == "off" else os.path.expanduser(text)
+    # Whoever writes one of these does not want their users' data in a folder of that name.
+    return "" if text.lower() in ("off", "0", "false", "no", "none") else os.path.expanduser(text)
 
 
 def tuning_file() -> str:
