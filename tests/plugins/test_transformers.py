@@ -71,6 +71,25 @@ def test_packed_documents_do_not_see_each_other(strict, calls, family, use_cache
     assert relative_error(out.flatten(0, 1), expected) < 1e-5
 
 
+def test_a_callers_own_mask_outranks_positions_that_restart(served_by):
+    """Two contexts share their positions, and a question sees both."""
+    stock, ours = pair("Llama")
+    stock.set_attn_implementation("sdpa")
+    mask = torch.ones(2, 1, 12, 12).tril().bool()
+    mask[:, :, 4:8, :4] = False
+    given = {"attention_mask": mask, "position_ids": torch.tensor([[*range(4), *range(8)]] * 2)}
+    with served_by(framework=2):
+        assert torch.equal(ours(IDS, **given).logits, stock(IDS, **given).logits)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_documents_marked_by_their_starts(strict, use_cache):
+    stock, ours = pair("Llama")
+    out = ours(IDS[:1], cu_seq_lens_q=torch.tensor([0, 7, 12]), use_cache=use_cache).logits
+    expected = torch.cat([stock(each).logits for each in IDS[:1].split([7, 5], 1)], 1)
+    assert relative_error(out, expected) < 1e-5
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
 def test_generate(strict, served_by, family, cache):

@@ -62,8 +62,9 @@ def _eagerly(
 ) -> Tensor:
     layer = _names.get(module) or _meet(name, module)
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    mask = _with_documents(layer, attention_mask, causal, query, key, named)
-    pattern = _pattern(layer, mask, causal, query, key)
+    mask, pattern = attention_mask, _pattern(layer, attention_mask, causal, query, key)
+    if pattern and (packed := _with_documents(layer, mask, pattern, query, key, named)) is not None:
+        mask, pattern = packed, _pattern(layer, packed, causal, query, key)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     if pattern is None or named.get("position_bias") is not None:
         reason = "no support for a bias, or a mask beyond padding, windows and packed documents"
@@ -121,32 +122,33 @@ def _pattern(layer: str, mask: Tensor | None, causal: bool, q: Tensor, k: Tensor
 
 
 def _with_documents(
-    layer: str, mask: Tensor | None, causal: bool, q: Tensor, k: Tensor, named: dict[str, Any]
+    layer: str, mask: Tensor | None, pattern: Pattern, q: Tensor, k: Tensor, named: dict[str, Any]
 ) -> Tensor | None:
-    """Packed documents, as flash-attn's users mark them. With a cache, no mask has them."""
-    batch, tokens = len(q), q.shape[2]
+    """A mask with the packed documents that flash-attn's users mark, if this one lacks them.
+
+    With a cache, transformers leaves them out. Positions of 0 beside padding mark nothing.
+    """
+    batch, tokens, causal = len(q), q.shape[2], pattern.window[1] == 0
     starts, positions = named.get("cu_seq_lens_q"), named.get("position_ids")
-    is_bool = mask is None or (mask.dtype == torch.bool and mask.dim() == 4)
-    if tokens == 1 or tokens != k.shape[2] or not is_bool:
-        return mask
+    is_plain = pattern.key_mask is None and pattern.cu_seqlens is None
+    if tokens == 1 or tokens != k.shape[2] or not is_plain:
+        return None
     if isinstance(starts, Tensor) and batch == 1:
         marks = starts
     elif causal and isinstance(positions, Tensor) and positions.shape[1:] == (tokens,):
         marks = positions
     else:
-        return mask
+        return None
 
     def joined() -> Tensor | None:
         own = torch.arange(tokens, device=q.device)
         firsts = torch.isin(own, marks.to(q.device))[None] if marks is starts else marks == 0
-        # Padding has positions of 0 too, and no document is packed beside it.
-        if not firsts[:, 1:].any() or (mask is not None and not mask.any(2).all()):
+        if not firsts[:, 1:].any():
             return None
         whole = patterns.documents(firsts)[:, None]
         return whole & mask if mask is not None else whole.tril() if causal else whole
 
-    found = _once(marks if mask is None else mask, layer, (id(marks), causal, tokens), joined)
-    return mask if found is None else found
+    return _once(marks if mask is None else mask, layer, (id(marks), causal, tokens), joined)
 
 
 def _once(owner: Tensor, layer: str, question: Any, answer: Callable[[], Any]) -> Any:
