@@ -3,6 +3,7 @@
 Run from the repository's root: `python -m benchmarks.gpu.wan_step`.
 """
 
+import argparse
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -46,7 +47,10 @@ def through_wavepair(
 
 
 @torch.no_grad()
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sparse", action="store_true", help="leave out wavepair's dense steps")
+    options = parser.parse_args(argv)
     model = transformer()
     latents = torch.randn(1, 16, 21, 60, 104, device="cuda").bfloat16()  # 32,760 tokens
     text = torch.randn(1, 512, 4096, device="cuda").bfloat16()
@@ -67,6 +71,8 @@ def main() -> None:
         # How far two right answers lie apart.
         Contender("PyTorch's flash", step, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
     ]
+    if options.sparse:
+        timed, untimed = [timed[0], *(x for x in timed if "density" in x.name)], []
     with torch.profiler.profile() as profile:
         stock = step().sample.double()
     backends = {e.key for e in profile.key_averages() if e.key.startswith("aten::_scaled_dot")}
