@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -132,6 +133,24 @@ def test_a_cache_is_read_in_place_on_hip(monkeypatch, served_by, arch, cached):
     with served_by(hip=1):
         out = wavepair.flash_attn_with_kvcache(q, k, v, cache_seqlens=cached, causal=True)
     assert relative_error(out, attention(q, k[:, :cached], v[:, :cached], causal=True)[0]) < 4e-3
+
+
+def test_a_row_that_is_all_padding_has_no_keys_and_spoils_no_other(monkeypatch, served_by):
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
+    q, k, v = normal_inputs(2, 16, batch=2)
+    with served_by(hip=1):
+        out = wavepair.flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=np.int64(9), cache_leftpad=torch.tensor([12, 2])
+        )
+    exact = attention(q[1:], k[1:, 2:9], v[1:, 2:9])[0]
+    assert not out[0].any() and relative_error(out[1:], exact) < 4e-3
+
+
+def test_a_page_of_minus_one_is_not_the_last_page():
+    caches, table = torch.zeros(2, 2, 9, 2, 16), torch.tensor([[0], [-1]])
+    with pytest.raises(IndexError):
+        wavepair.flash_attn_with_kvcache(Q, *caches, K, V, cache_seqlens=0, block_table=table)
+    assert not caches[:, 1].any()
 
 
 def test_a_cache_update_compiles():

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from wavepair.api import validation
 from wavepair.api.interface import flash_attn_varlen_func
-from wavepair.api.options import flag
+from wavepair.api.options import KINDS, flag
 from wavepair.api.request import Request
 
 
@@ -49,6 +49,8 @@ def flash_attn_with_kvcache(
     table = _page_table(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
     room = table.shape[1] * k_cache.shape[1]
     added = _new_tokens(q, k_cache, v_cache, k, v)
+    if not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = KINDS["max_seqlen_k"].plain("cache_seqlens", cache_seqlens)
     if added and cache_seqlens is None:
         raise ValueError("k and v go after cache_seqlens, so it is required")
     cached = _cached_tokens(q, room if cache_seqlens is None else cache_seqlens, room - added)
@@ -57,7 +59,8 @@ def flash_attn_with_kvcache(
     lengths, pools, pages = cached + added, [k_cache, v_cache], table
     if cache_leftpad is not None:  # pages of one token can start anywhere
         slots = cache_leftpad[:, None] + torch.arange(room, device=q.device)
-        pages, lengths = table * room + slots.clamp(max=room - 1), lengths - cache_leftpad
+        pages = table * room + slots.clamp(max=room - 1)
+        lengths = (lengths - cache_leftpad).clamp(min=0)
     arguments: dict[str, Any] = {
         "cu_seqlens_q": torch.arange(batch + 1, dtype=torch.int32, device=q.device) * seqlen_q,
         "cu_seqlens_k": pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
@@ -86,7 +89,9 @@ def flash_attn_with_kvcache(
             q = _rotated(q, rotary_cos[own], rotary_sin[own], interleaved)
             k = _rotated(k, rotary_cos[places], rotary_sin[places], interleaved)
         size = k_cache.shape[1]
-        index = table.gather(1, places // size), places % size
+        page = table.gather(1, places // size)
+        # Indexing would take -1 for the last page, which is another sequence's. Let it fail.
+        index = page.where(page >= 0, len(k_cache)), places % size
         k_cache[index], v_cache[index] = k, v
     if cache_leftpad is not None:
         pools = [x.flatten(0, 1)[:, None] for x in pools]
