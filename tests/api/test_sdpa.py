@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock
 import wavepair
 from tests.support.reference import relative_error
 from wavepair import scaled_dot_product_attention as ours
+from wavepair.api import offer
 
 SEEN = torch.arange(20) % 3 > 0
 
@@ -118,6 +119,18 @@ def test_the_override_catches_any_import_and_ends_with_its_block(served_by, monk
     assert 0.01 < relative_error(reduced, out) < 0.06
     with pytest.raises(ValueError, match="precision must be"):
         wavepair.sdpa_override("int4")
+
+
+def test_what_an_inner_override_hands_back_is_not_taken_by_an_outer(served_by, monkeypatch):
+    attend, tensors = offer.attend, inputs((1, 1, 20), (1, 1, 20))
+
+    def only_reduced(*arguments, **options):
+        return "slower" if options["precision"] == "native" else attend(*arguments, **options)
+
+    monkeypatch.setattr(offer, "attend", only_reduced)
+    with served_by(framework=1), wavepair.sdpa_override("int8"), wavepair.sdpa_override():
+        out = stock(*tensors, scale=torch.tensor(0.1))
+    assert torch.equal(out, stock(*tensors, scale=0.1))
 
 
 @torch.no_grad()

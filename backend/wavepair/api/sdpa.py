@@ -15,6 +15,8 @@ from wavepair.api.options import KINDS
 from wavepair.core.plan import Refusal
 
 _STOCK = functional.scaled_dot_product_attention
+# The same kernels. An enclosing override would take `_STOCK`'s call, in its own precision.
+_PAST_OVERRIDES = torch.ops.aten.scaled_dot_product_attention.default
 _PYTORCH = offer.Baseline(None)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -73,9 +75,8 @@ class Intercept(TorchFunctionMode):
 
 
 def _plain(precision: str, density: float) -> tuple[str, float]:
-    return KINDS["precision"].plain("precision", precision), KINDS["density"].plain(
-        "density", density
-    )
+    precision = KINDS["precision"].plain("precision", precision)
+    return precision, KINDS["density"].plain("density", density)
 
 
 def _why_only_pytorch(q: Any, k: Any, v: Any, mask: Any, dropout_p: float) -> str | None:
@@ -118,7 +119,7 @@ def _attend(
     result = _offered(q, k, v, mask, enable_gqa, options)
     if not isinstance(result, Refusal):
         return result
-    out = _STOCK(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
+    out = _PAST_OVERRIDES(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
     offer.leave_to_framework(result)  # only now, so that bad input gets PyTorch's error
     return out
 
