@@ -1,5 +1,6 @@
 """The diffusers plugin, in the real package."""
 
+import copy
 import os
 import re
 import subprocess
@@ -286,6 +287,23 @@ def test_chosen_calls_stay_dense(monkeypatch, caplog, setting, expected, by_vari
     assert "WAVEPAIR_KEEP_DENSE" not in caplog.text
 
 
+@pytest.mark.slow
+def test_a_block_that_is_compiled_whole_follows_the_steps(monkeypatch, calls):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    enable(pipeline := wan_pipeline(), density=0.25)
+    pipeline.transformer.blocks[1].compile(fullgraph=True, backend="eager")
+    generate(pipeline)
+    assert "".join("s" if call.sparse else "-" for call in calls) == "------s---s-"
+
+
+def test_a_copy_of_a_transformer_leaves_its_pipeline_behind(gfx942, served_by):
+    enable(pipeline := wan_pipeline())
+    other = copy.deepcopy(pipeline.transformer, copied := {})
+    assert id(pipeline) not in copied
+    with served_by(hip=4):
+        step(other.bfloat16())
+
+
 def test_a_model_alone_has_no_steps_to_keep_dense(monkeypatch, caplog, served_by):
     monkeypatch.setenv("WAVEPAIR_PATH", "torch")
     enable(model := small_wan.transformer(), density=0.5)
@@ -365,7 +383,7 @@ def test_key_padding_holds_under_ring_and_ulysses(two_ranks):
     *tensors, seen = padded_inputs()
     exact = reference.attention(*tensors, key_mask=seen)[0].chunk(2, 1)
     for (_, (outputs, calls), _), own in zip(two_ranks, exact, strict=True):
-        assert calls == len(outputs) == 6
+        assert calls == len(outputs) == 8
         assert max(relative_error(out, own) for out in outputs) < BF16_ROUNDING
 
 
@@ -424,10 +442,11 @@ def masked_shards():
     *tensors, seen = padded_inputs()
     rank, before = torch.distributed.get_rank(), wavepair.stats()["hip"]
     q, k, v, own = (x.chunk(2, 1)[rank] for x in (*tensors, seen))
+    additive = [x[:, None, None].bfloat16().log() for x in (own, seen)]
     outputs = [
         dispatch_attention_fn(q, k, v, mask, backend="wavepair", parallel_config=config)
         for config in map(parallel_config, ("ring_degree", "ulysses_degree"))
-        for mask in (own, seen[:, None, None], seen[:, None, None].bfloat16().log())
+        for mask in (own, seen[:, None, None], *additive)
     ]
     return outputs, wavepair.stats()["hip"] - before
 

@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers import transformer_flux
 
 from tests.support.reference import relative_error
 from wavepair.plugins import masks
@@ -142,7 +143,7 @@ def test_every_call_is_ours_and_matches_the_stock_backends(
     assert relative_error(ours, exact) < 1.25 * relative_error(stock, exact) < 0.02
 
 
-@pytest.mark.parametrize("make", [cogvideox, hunyuan_video, hunyuan_video_15])
+@pytest.mark.parametrize("make", [cogvideox, hunyuan_video, hunyuan_video_15, qwen_image])
 def test_a_joint_model_attends_sparsely_only_from_video_to_video(monkeypatch, calls, make):
     monkeypatch.setenv("WAVEPAIR_PATH", "torch")
     model, inputs = built(make, side=8)
@@ -156,6 +157,20 @@ def test_a_joint_model_attends_sparsely_only_from_video_to_video(monkeypatch, ca
         (tokens - ends, ends, 1),
         (ends, tokens, 1),
     ]
+
+
+def test_a_mask_from_a_users_own_processor_is_not_taken_for_the_blocks(monkeypatch, served_by):
+    class Banded(transformer_flux.FluxAttnProcessor):
+        def __call__(self, attn, hidden_states, text, attention_mask, *rest, **named):
+            return super().__call__(attn, hidden_states, text, attention_mask.triu(-2), *rest)
+
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    model, inputs = built(chroma_with_booleans)
+    model.set_attn_processor(Banded())
+    stock = attention_outputs(model, inputs)
+    enable(model)
+    with served_by(framework=2):
+        assert torch.equal(attention_outputs(model, inputs), stock)
 
 
 def test_the_steps_of_a_scheduler_that_does_not_count_them_are_known(monkeypatch, sites):

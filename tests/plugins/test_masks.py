@@ -86,6 +86,14 @@ def test_a_mask_that_changes_is_read_again():
     assert masks.padding(mask, 2) is None
 
 
+def test_a_mask_that_each_layer_makes_from_one_source_is_read_once(syncs):
+    source = additive(BY_KEY)
+    assert all(masks.padding(source.repeat(1, 3, 1, 1), 2, source) for _ in range(9))
+    assert len(syncs) == 1
+    source[0, 0, 0, 0] = 1
+    assert masks.padding(source.repeat(1, 3, 1, 1), 2, source) is None
+
+
 def test_a_square_bias_becomes_channels_of_q_and_k():
     q, k, v = normal_inputs(6, 6, batch=2, heads=3)
     wide = masks.with_square_bias(q, k, bias := SQUARE.bfloat16(), 0.11)

@@ -67,9 +67,11 @@ def test_a_call_that_cannot_be_sparse_is_one_dense_call(served_by, text, options
 
 
 def test_a_masked_call_is_sparse_only_if_the_mask_hides_only_text():
-    def density(mask):
-        return sparsity.density_under(mask, 40, Text(0, 8), 0.25)
+    def density(seen, given, shard=0):
+        return sparsity.density_under(seen, given, Text(0, 8, shard), 0.25)
 
     place = torch.arange(40)[None]
-    assert [density(mask) for mask in (place < 35, place[:, :8] < 3)] == [0.25, 0.25]
-    assert [density(mask) for mask in (place < 30, place[:, :9] < 3, None)] == [1, 1, 1]
+    text, video, sharded = place < 35, place < 30, place % 20 < 15
+    assert [density(text, text), density(text, place[:, :8] < 3)] == [0.25, 0.25]
+    assert [density(video, video), density(video, place[:, :9] < 0), density(text, None)] == [1] * 3
+    assert [density(sharded, sharded[:, :20], shard) for shard in (20, 0)] == [0.25, 1]

@@ -35,13 +35,17 @@ def attend(
     precision: str,
     density: float = 1.0,
     text: Sequence[int] = (0, 0, 0),
+    by_step: bool = False,
 ) -> Any:
+    """`by_step` keeps a handler that asks for the denoising step out of CUDA graphs."""
     arguments = q, k, v, key_mask, dropout_p, causal, scale, return_lse, precision, density, [*text]
     if not torch.compiler.is_compiling():
         return _handle(handler, *arguments)
     tracked = [x for x in (q, k, v) if x.requires_grad] if torch.is_grad_enabled() else []
     with torch.no_grad():
-        results = torch.ops.wavepair.plugin_attention(handler, *arguments)
+        ours = torch.ops.wavepair
+        operator = ours.plugin_attention_by_step if by_step else ours.plugin_attention
+        results = operator(handler, *arguments)
     if tracked:
         results = [gradients.tie(x, tracked) for x in results]
     return tuple(results) if return_lse else results[0]
@@ -113,15 +117,18 @@ def _leave_to_framework(reason: str, q: Tensor) -> None:
 
 
 _library = torch.library.Library("wavepair", "FRAGMENT")
-_library.define(
-    "plugin_attention(str handler, Tensor q, Tensor k, Tensor v, Tensor? key_mask, "
-    "float dropout_p, bool causal, float? scale, bool return_lse, str precision, float density, "
-    "SymInt[] text) -> Tensor[]"
-)
+_UNCAPTURED = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+for _name, _tags in ("plugin_attention", []), ("plugin_attention_by_step", _UNCAPTURED):
+    _library.define(
+        f"{_name}(str handler, Tensor q, Tensor k, Tensor v, Tensor? key_mask, float dropout_p, "
+        "bool causal, float? scale, bool return_lse, str precision, float density, SymInt[] text) "
+        "-> Tensor[]",
+        tags=_tags,
+    )
+    _library.impl(_name, _attention, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"wavepair::{_name}", _attention_shapes, lib=_library)
 _library.define("leave_to_framework(str reason, Tensor q) -> ()")
-_library.impl("plugin_attention", _attention, "CompositeExplicitAutograd")
 _library.impl("leave_to_framework", _leave_to_framework, "CompositeExplicitAutograd")
-torch.library.register_fake("wavepair::plugin_attention", _attention_shapes, lib=_library)
 torch.library.register_fake("wavepair::leave_to_framework", lambda reason, q: None, lib=_library)
 # It returns nothing, so the compiler would remove it as dead code.
 torch.fx.has_side_effect(torch.ops.wavepair.leave_to_framework.default)

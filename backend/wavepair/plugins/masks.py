@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,14 @@ class Seen(NamedTuple):
         return out if self.queries is None else out.where(self.queries[..., None, None], 0)
 
 
-def padding(mask: Tensor, batch: int) -> Seen | None:
-    """For a boolean or additive mask that broadcasts to [B, H, Sq, Sk], if that is all it does."""
+def padding(
+    mask: Tensor, batch: int, source: Tensor | None = None, group: Any = None
+) -> Seen | None:
+    """For a boolean or additive mask that broadcasts to [B, H, Sq, Sk], if that is all it does.
+
+    `source` is as for `known`. The ranks of a process `group`, which each have a part of the mask,
+    all get the same answer.
+    """
     if mask.dim() > 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         return None
     mask = mask[(None,) * (4 - mask.dim())]
@@ -39,7 +45,8 @@ def padding(mask: Tensor, batch: int) -> Seen | None:
             mask = mask.narrow(axis, 0, 1)
     if mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1:
         return Seen(mask[:, 0, 0].expand(batch, -1))
-    form = known(mask, _form)
+    question = (_form,) if group is None else (_form_on_all_ranks, group)
+    form = known(mask, *question, source=source)
     if form == _BY_KEY:
         return Seen(_shown(mask[:, 0, 0]).expand(batch, -1))
     return square(mask, batch) if form == _SQUARE else None
@@ -63,42 +70,60 @@ def with_square_bias(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> tuple[
     return widened(q, rounded, m / scale - rounded), widened(k, m, m)
 
 
-def known(mask: Tensor, question: Callable[..., Tensor], *arguments: int) -> int | None:
+def known(
+    mask: Tensor, question: Callable[..., Tensor], *arguments: Any, source: Tensor | None = None
+) -> int | None:
     """`question(mask, *arguments)` on the host. None if that would take a sync in every layer.
 
-    An answer lasts as long as its mask, which a model's layers normally share. After a few that
-    each served a single call, a mask of that kind is read only when it comes a second time.
+    An answer lasts as long as its mask, which a model's layers normally share, or as long as the
+    `source` from which each layer makes it. After a few that each served a single call, a mask of
+    that kind is read only when it comes a second time.
     """
     if torch.compiler.is_compiling() or integration.is_capturing():
         return None
+    source = mask if source is None else source
     kind = question, arguments, mask.shape, mask.dtype
-    version = None if mask.is_inference() else mask._version
-    view = kind, mask.stride(), mask.storage_offset(), version
-    answers = _answers.setdefault(mask.untyped_storage(), {})
-    if view in answers:
+    view = kind, source.shape, source.stride(), source.storage_offset()
+    version = None if source.is_inference() else source._version
+    answers = _answers.setdefault(source.untyped_storage(), {})
+    if view in answers and answers[view][0] == version:
         _unshared.pop(kind, None)
-    elif _unshared[kind] >= _MOST_UNSHARED:
-        answers[view] = None
-        return None
     else:
+        answers[view] = version, None
+        if _unshared[kind] >= _MOST_UNSHARED:
+            return None
         _unshared[kind] += 1
-    if answers.get(view) is None:
-        answers[view] = int(question(mask, *arguments))
-    return answers[view]
+    if answers[view][1] is None:
+        answers[view] = version, int(question(mask, *arguments))
+    return answers[view][1]
 
 
 _BY_KEY, _SQUARE = 1, 2
 
 
 def _form(mask: Tensor) -> Tensor:
-    shown = _shown(mask)
-    by_key = (shown == shown[:, :1, :1]).all()
-    if mask.is_floating_point():  # a finite bias on all of a row's keys hides none
-        return _BY_KEY * (by_key & (shown | (mask <= _HIDES)).all() & shown.any(-1).all())
-    if mask.shape[2] != mask.shape[3]:
-        return _BY_KEY * by_key
+    by_key = _by_key(mask)
+    if mask.is_floating_point() or mask.shape[2] != mask.shape[3]:
+        return _BY_KEY * (~by_key[0] & by_key[1:].all())
     seen = square(mask, len(mask)).keys[:, None, None]
-    return torch.where(by_key, _BY_KEY, _SQUARE * (mask == seen & seen.mT).all())
+    return torch.where(by_key[0], _SQUARE * (mask == seen & seen.mT).all(), _BY_KEY)
+
+
+def _form_on_all_ranks(mask: Tensor, group: Any) -> Tensor:
+    """One rank's part is often all padding. If it alone went to PyTorch, the others would hang."""
+    by_key = _by_key(mask).int()
+    torch.distributed.all_reduce(by_key, torch.distributed.ReduceOp.MAX, group)
+    return _BY_KEY * ((by_key[0] == 0) & by_key[1:].all())
+
+
+def _by_key(mask: Tensor) -> Tensor:
+    """[whether it does more than hide keys, whether each sequence's are truly hidden]."""
+    shown = _shown(mask)
+    does_more = (shown != shown[:, :1, :1]).any()
+    hides = shown.new_ones(len(mask))
+    if mask.is_floating_point():  # a finite bias on all of a row's keys hides none
+        does_more, hides = does_more | ~(shown | (mask <= _HIDES)).all(), shown[:, 0, 0].any(-1)
+    return torch.cat([does_more[None], hides])
 
 
 def _shown(mask: Tensor) -> Tensor:

@@ -30,22 +30,21 @@ class Text(NamedTuple):
     shard: int = 0  # if ranks' shards lie end to end, each with text at its ends: their length
 
 
-def density_under(mask: Tensor | None, keys: int, text: Text, density: float) -> float:
-    """For a masked call. `mask` is as its layer got it: of the text tokens, or of all the keys."""
-    if mask is not None and not text.shard and mask.numel() == len(mask) * mask.shape[-1]:
-        if mask.shape[-1] == max(text.leading, text.trailing):
-            return density
-        video = text.leading, keys - text.trailing
-        if mask.shape[-1] == keys and masks.known(mask, _shows_all, *video):
+def density_under(key_mask: Tensor, given: Tensor | None, text: Text, density: float) -> float:
+    """For a masked call, whose layer made `key_mask` from the mask that it was `given`."""
+    if given is not None:
+        is_of_text = given.numel() == len(given) * max(text.leading, text.trailing)
+        if is_of_text or masks.known(key_mask, _shows_video, text, source=given):
             return density
     if not torch.compiler.is_compiling():
         stats.warn_once("a masked call stays dense unless it is known to hide only text tokens")
     return 1.0
 
 
-def _shows_all(mask: Tensor, start: int, stop: int) -> Tensor:
-    part = mask[..., start:stop]
-    return (part == 0 if mask.is_floating_point() else part).all()
+def _shows_video(key_mask: Tensor, text: Text) -> Tensor:
+    shard = text.shard or key_mask.shape[1]
+    place = torch.arange(key_mask.shape[1], device=key_mask.device) % shard
+    return (key_mask | (place < text.leading) | (place >= shard - text.trailing)).all()
 
 
 def attend(

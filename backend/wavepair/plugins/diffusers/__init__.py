@@ -32,19 +32,17 @@ def enable(target: Any, precision: str = "native", density: float | None = None)
         kept_dense.say("enable() was given no pipeline, so even the first steps are sparse")
         kept_dense = kept_dense.without_steps()
     in_use = {precision_policy.keep_16bit(): precision != "native", kept_dense: density < 1}
-    for keep, applies in in_use.items():
-        if applies and keep.has_steps and pipeline is None:
-            raise ValueError(f"{keep.variable} names steps, so enable() needs the whole pipeline")
+    with_steps = [keep.variable for keep, applies in in_use.items() if applies and keep.has_steps]
+    if with_steps and pipeline is None:
+        raise ValueError(f"{with_steps[0]} names steps, so enable() needs the whole pipeline")
 
     found = _attention_layers(target)
-    layers = [
-        vars(each.module).get("_wavepair") or Layer(each.module, each.block) for each in found
-    ]
+    layers = [vars(x.module).get("_wavepair") or Layer(x.module, x.block) for x in found]
     # With no cross-attention, the prompt must be among the tokens that attend.
-    model = Model(precision, pipeline, density < 1 and not any(each.cross for each in found))
+    spares_text = density < 1 and not any(each.cross for each in found)
+    model = Model(precision, pipeline, bool(with_steps), spares_text)
     for layer, each in zip(layers, found, strict=True):
-        layer.model = model
-        layer.policy = LayerPolicy(each.name, each.cross, precision, density, kept_dense)
+        layer.join(model, LayerPolicy(each.name, each.cross, precision, density, kept_dense))
     # Layers may share a processor, which then gets the reduced precision if any of them does.
     for layer in sorted(layers, key=lambda layer: layer.policy.precision != "native"):
         layer.module.processor._attention_backend = BACKENDS[layer.policy.precision]

@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,20 +15,17 @@ with integration.version_guard("diffusers"):
     from diffusers.models import attention_dispatch
 
 
-class Mask(Enum):
-    SQUARED = auto()  # m[i] * m[j]
-    REPEATED_FOR_HEADS = auto()
-
-
 class Running(NamedTuple):
     """What a backend must know of the layer that calls it."""
 
     asked: str = ""  # the precision of `enable`. A backend of any other is the user's, and stands
     precision: str = ""
     density: float = 1.0
+    is_ever_sparse: bool = False
+    by_step: str = ""  # in a compiled graph: the handler that has the last word on those two
     text_tokens: int = 0
-    mask_form: Mask | None = None
-    given_mask: Tensor | None = None
+    squares_mask: bool = False  # whether its mask is known to be m[i] * m[j]
+    given_mask: Tensor | None = None  # that from which it is known to make its mask
 
 
 class _Thread(threading.local):
@@ -62,18 +58,19 @@ def attention(
     running, scalars = thread.running, (dropout_p, is_causal, scale, enable_gqa, return_lse)
     if precision == running.asked:
         precision = running.precision
+    parallel = _parallel_config and _parallel_config.context_parallel_config
     seen, refusal = None, None
     if is_causal and query.shape[1] != key.shape[1]:
         refusal = "no support for a causal mask aligned top-left"
     elif not torch.compiler.is_compiling() and integration.is_switched_off() and not return_lse:
-        is_ring = _parallel_config is not None and _ring_degree(_parallel_config) > 1
+        is_ring = parallel is not None and parallel.ring_degree > 1
         refusal = None if is_ring and attn_mask is None else "WAVEPAIR_PATH=aiter"
     elif attn_mask is not None and not is_causal and _is_square_bias(attn_mask, query, running):
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         query, key = masks.with_square_bias(query, key, attn_mask, scale)
         attn_mask, scalars = None, (dropout_p, is_causal, scale, enable_gqa, return_lse)
     elif attn_mask is not None:
-        seen = None if is_causal else _padding(attn_mask, query, key, running)
+        seen = None if is_causal else _padding(attn_mask, query, key, running, parallel)
         refusal = None if seen else masks.REFUSAL
     if refusal:
         dense.leave_to_framework(refusal, query)
@@ -89,7 +86,7 @@ def attention(
 
 def _is_squared(mask: Tensor, query: Tensor, running: Running) -> bool:
     tokens = query.shape[1]
-    return running.mask_form is Mask.SQUARED and mask.shape[1:] == (1, tokens, tokens)
+    return running.squares_mask and mask.shape[1:] == (1, tokens, tokens)
 
 
 def _is_square_bias(mask: Tensor, query: Tensor, running: Running) -> bool:
@@ -97,31 +94,28 @@ def _is_square_bias(mask: Tensor, query: Tensor, running: Running) -> bool:
     return _is_squared(mask, query, running) and mask.is_floating_point()
 
 
-def _padding(mask: Tensor, query: Tensor, key: Tensor, running: Running) -> masks.Seen | None:
+def _padding(
+    mask: Tensor, query: Tensor, key: Tensor, running: Running, parallel: Any
+) -> masks.Seen | None:
     batch = max(query.shape[0], key.shape[0])
     if _is_squared(mask, query, running):
         return masks.square(mask, batch)
-    given = running.given_mask
-    if running.mask_form is Mask.REPEATED_FOR_HEADS and given is not None:
-        if given.shape == (mask.shape[0], *mask.shape[2:]):
-            mask = given[:, None]
-    elif mask.dim() == 2 and mask.shape[0] == query.shape[0]:  # as diffusers' own backend reads it
-        mask = mask[:, None, None] if mask.shape[1] == key.shape[1] else mask
-    seen = masks.padding(mask, batch)
-    of_all_ranks = seen and seen.queries is not None and seen.queries.shape[1] != query.shape[1]
-    return None if of_all_ranks else seen
-
-
-def _ring_degree(config: Any) -> int:
-    return config.context_parallel_config.ring_degree
+    if mask.shape == (query.shape[0], key.shape[1]):  # as diffusers' own backend reads it
+        mask = mask[:, None, None]
+    is_by_key = mask.dim() == 4 and mask.shape[2] == 1  # such as one repeated for each head
+    group = None
+    if parallel is not None and not torch.compiler.is_compiling():
+        group = parallel._flattened_mesh.get_group()
+    return masks.padding(mask, batch, running.given_mask if is_by_key else None, group)
 
 
 def _across_ranks(
     precision: str, config: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *scalars: Any
 ) -> Any:
     parallel = config.context_parallel_config
-    if parallel.ring_degree > 1 and thread.running.density < 1:
+    if parallel.ring_degree > 1 and thread.running.is_ever_sparse:
         raise ValueError(sparsity.RING_REFUSAL)
+    mask = None if mask is None else mask.contiguous()  # as a collective needs
     if parallel.ring_degree == 1 or mask is None:
 
         def attend_shard(context: Any, *arguments: Any, **bookkeeping: Any) -> Any:
@@ -159,21 +153,21 @@ def _attend(
     q, k, v = _as_sdpa_would_broadcast(*_as_sdpa_would_cast(query, key, value))
     if key_mask is not None:
         key_mask = key_mask.expand(k.shape[:2])
-    if return_lse:  # as a ring needs, and diffusers' native backend cannot give
-        options: dict[str, Any] = {"return_lse": True, "precision": precision, "key_mask": key_mask}
-        out, lse = wavepair.flash_attn_func(q, k, v, dropout_p, scale, causal, **options)
-        return out, lse.transpose(1, 2)
     running = thread.running
     # Models differ in which end has the text, so both are spared.
     density, ends = running.density, running.text_tokens
     text = sparsity.Text(ends, ends, k.shape[1] // shards if shards > 1 and ends else 0)
     if density < 1 and key_mask is not None:
-        density = sparsity.density_under(running.given_mask, k.shape[1], text, density)
-    scalars = dropout_p, causal, scale, False, precision, density
-    return dense.attend("diffusers", q, k, v, key_mask, *scalars, text)
+        density = sparsity.density_under(key_mask, running.given_mask, text, density)
+    scalars = dropout_p, causal, scale, return_lse, precision, 1.0 if return_lse else density
+    handler = running.by_step or "diffusers"
+    result = dense.attend(handler, q, k, v, key_mask, *scalars, text, bool(running.by_step))
+    return (result[0], result[1].transpose(1, 2)) if return_lse else result
 
 
-def _ours_or_stock(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], text: Any) -> Tensor:
+def ours_or_stock(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], text: Any) -> Any:
+    if options["return_lse"]:  # as a ring needs, and diffusers' native backend cannot give
+        return wavepair.flash_attn_func(q, k, v, **options)
     if (out := dense.offer(integration.OWN_KERNEL, q, k, v, options, text)) is not None:
         return out
     mask = None if options["key_mask"] is None else options["key_mask"][:, None, None]
@@ -213,7 +207,7 @@ def _refuse_backward(*arguments: Any, **options: Any) -> None:
     raise RuntimeError("wavepair has no backward pass; train with another backend")
 
 
-dense.HANDLERS["diffusers"] = _ours_or_stock
+dense.HANDLERS["diffusers"] = ours_or_stock
 _ARGUMENTS = tuple(inspect.signature(attention).parameters)[1:]
 with integration.version_guard("diffusers"):
     _REGISTRY = attention_dispatch._AttentionBackendRegistry

@@ -1,7 +1,9 @@
 """Tells our backend what diffusers does not: which layer is calling, at which step."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,19 +11,17 @@ from torch import Tensor
 
 import wavepair
 from wavepair.core import site
-from wavepair.plugins import dense, sparsity
+from wavepair.plugins import dense, integration, sparsity
 from wavepair.plugins.diffusers import backend
 from wavepair.plugins.precision_policy import LayerPolicy, Step
 
 _LAYER_ARGUMENTS = "hidden_states", "encoder_hidden_states", "attention_mask"
-# These blocks make their mask anew, so reading its values would take a sync in each of them.
-_MASKS = {
-    "ChromaSingleTransformerBlock": backend.Mask.SQUARED,
-    "ChromaTransformerBlock": backend.Mask.SQUARED,
-    "HunyuanVideo15TransformerBlock": backend.Mask.SQUARED,
-    "LTX2VideoTransformerBlock": backend.Mask.REPEATED_FOR_HEADS,
-    "LTXVideoTransformerBlock": backend.Mask.REPEATED_FOR_HEADS,
-}
+# These make a square mask anew, so reading its values would take a sync in each of them.
+_SQUARING_BLOCKS = (
+    "ChromaSingleTransformerBlock",
+    "ChromaTransformerBlock",
+    "HunyuanVideo15TransformerBlock",
+)
 
 
 @dataclass
@@ -30,12 +30,19 @@ class Model:
 
     precision: str
     pipeline: Any
+    needs_steps: bool
     spares_text: bool
     text_tokens: int = sparsity.USUAL_TEXT_TOKENS  # as in the last layer that got them apart
+    number: int = field(default_factory=count().__next__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copying or saving a transformer should not take its pipeline's other models along."""
+        return vars(self) | {"pipeline": self.pipeline if self.needs_steps else None}
 
     def step(self) -> Step | None:
         scheduler: Any = getattr(self.pipeline, "scheduler", None)
-        if getattr(scheduler, "timesteps", None) is None:
+        # A captured graph is replayed at every step.
+        if getattr(scheduler, "timesteps", None) is None or integration.is_capturing():
             return None
         if hasattr(scheduler, "step_index"):  # it is None until the first step has ended
             number = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
@@ -51,31 +58,24 @@ class Model:
 class Layer:
     """Surrounds an attention module's `forward`, for as long as its processor has our backend."""
 
-    model: Model
-    policy: LayerPolicy
-
     def __init__(self, module: Any, block: str) -> None:
-        self.module, self.mask_form = module, _MASKS.get(block)
+        self.module, self.squares_mask = module, block in _SQUARING_BLOCKS
         self.stock = self.module.forward
         self.module._wavepair, self.module.forward = self, self.forward
+
+    def join(self, model: Model, policy: LayerPolicy) -> None:
+        self.model, self.policy, self.by_step = model, policy, ""
+        if policy.varies:  # equal layers share a handler, so that they can share compiled code
+            self.by_step = f"diffusers {model.number} {policy.precision} {policy.density}"
+            dense.HANDLERS[self.by_step] = partial(_at_this_step, weakref.ref(model), policy)
 
     def forward(self, *rest: Any, **named: Any) -> Any:
         processor = self.module.processor
         name = getattr(processor, "_attention_backend", None)
         if name not in backend.BACKENDS.values():
             return self.stock(*rest, **named)
-        policy, model = self.policy, self.model
-        precision, density = self._now() if policy.varies else (policy.precision, policy.density)
         given = dict(zip(_LAYER_ARGUMENTS, rest, strict=False)) | named
-        if model.spares_text and (text := given.get("encoder_hidden_states")) is not None:
-            model.text_tokens = text.shape[-2]
-        text_tokens = model.text_tokens if model.spares_text and density < 1 else 0
-        mask = self.mask_form, given.get("attention_mask")
-        backend.thread.running = backend.Running(
-            model.precision, precision, density, text_tokens, *mask
-        )
-        if not torch.compiler.is_compiling():
-            site.enter(policy.name, policy.cross, model.step())
+        backend.thread.running = self._enter(processor, given)
         try:
             if hasattr(type(processor), "_attention_backend"):
                 return self.stock(*rest, **named)
@@ -85,9 +85,38 @@ class Layer:
             backend.thread.running = backend.Running()
             site.leave()
 
-    @torch.compiler.disable
-    def _now(self) -> tuple[str, float]:
-        return self.policy.at(self.model.step())
+    def _enter(self, processor: Any, given: dict[str, Any]) -> backend.Running:
+        policy, model = self.policy, self.model
+        precision, density, by_step = policy.precision, policy.density, self.by_step
+        if not torch.compiler.is_compiling():
+            site.enter(policy.name, policy.cross, step := model.step())
+            (precision, density), by_step = policy.at(step), ""
+        if model.spares_text and (text := given.get("encoder_hidden_states")) is not None:
+            model.text_tokens = text.shape[-2]
+        # A user's processor may do anything with a mask.
+        is_stock = type(processor).__module__.startswith("diffusers.")
+        mask = given.get("attention_mask")
+        mask = given.get("encoder_hidden_states_mask") if mask is None else mask
+        return backend.Running(
+            asked=model.precision,
+            precision=precision,
+            density=density,
+            is_ever_sparse=policy.density < 1,
+            by_step=by_step,
+            text_tokens=model.text_tokens if model.spares_text and density < 1 else 0,
+            squares_mask=is_stock and self.squares_mask,
+            given_mask=mask if is_stock and isinstance(mask, Tensor) else None,
+        )
+
+
+def _at_this_step(model: weakref.ref[Model], policy: LayerPolicy, *call: Any) -> Any:
+    """Asked as a compiled graph runs, where asking in the layer would break the graph."""
+    q, k, v, options, text = call
+    precision, density = policy.at(alive.step() if (alive := model()) else None)
+    if options["precision"] == policy.precision:
+        options["precision"] = precision
+    options["density"] = max(options["density"], density)
+    return backend.ours_or_stock(q, k, v, options, text)
 
 
 def _sdpa(precision: str, *arguments: Any) -> Tensor:

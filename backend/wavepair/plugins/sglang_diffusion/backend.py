@@ -157,7 +157,7 @@ class WavepairImpl(AttentionImpl):
         precision, density = self._now() if policy.varies else (policy.precision, policy.density)
         text = self._text(k) if density < 1 else sparsity.Text()
         if density < 1 and key_mask is not None:
-            density = sparsity.density_under(given_mask, k.shape[1], text, density)
+            density = sparsity.density_under(key_mask, given_mask, text, density)
         if not torch.compiler.is_compiling():
             site.enter(policy.name, policy.cross, _step())
         try:
