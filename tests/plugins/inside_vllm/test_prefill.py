@@ -5,6 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from aiter.ops import mha
+from vllm.model_executor.layers.attention.chunked_local_attention import (
+    create_chunked_local_attention_backend,
+)
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
@@ -210,6 +213,18 @@ def test_a_mixed_batch_survives_vllms_fast_prefill_wrapper(served_by, host):
     with served_by(hip=1):
         out = attend(host, batch, wrap=lambda x: create_fast_prefill_custom_backend("Fast", x))
     assert relative_error(out, batch.exact(SCALE)) < BF16_ROUNDING
+
+
+@every_host
+def test_chunked_local_attention_stays_inside_its_chunks(served_by, host):
+    """As in Llama 4. vLLM cuts each request into one for each chunk, some of a single query."""
+    batch = batches.batch([40, 31, 0], [1, 34, 33], BLOCK)
+    with served_by(hip=1):
+        out = attend(host, batch, wrap=lambda x: create_chunked_local_attention_backend(x, 32))
+    chunks = [(x[:32], x[32:64], x[64:]) for x in batch.slots]
+    slots = [chunks[0][1], *chunks[1], *chunks[2][:2]]
+    exact = batch._replace(slots=slots, new=[1, 1, 32, 1, 32, 1]).exact(SCALE)
+    assert relative_error(out, exact) < BF16_ROUNDING
 
 
 def test_an_encoder_attends_both_ways(served_by):
