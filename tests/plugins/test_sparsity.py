@@ -6,6 +6,7 @@ import torch
 import wavepair
 from tests.support import reference
 from tests.support.reference import normal_inputs, relative_error
+from wavepair.api import guard
 from wavepair.plugins import dense, integration, sparsity
 from wavepair.plugins.sparsity import Text
 
@@ -42,6 +43,14 @@ def test_text_rows_and_text_keys_are_exact(served_by, text, masked):
     with served_by(torch=3, sparse=1):
         assert attend(q, k, v, text, key_mask=seen, out=out) is out
     assert relative_error(out, reference.attention(q, k, v, key_mask=seen)[0]) < ROUNDING
+
+
+def test_text_is_in_16_bits_once_the_guard_has_demoted_its_layer(monkeypatch, precisions):
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    monkeypatch.setattr(guard, "_demoted", {("", "int8")})
+    attend(*normal_inputs(300, 300), Text(20), precision="int8")
+    assert precisions() == "---"
 
 
 def test_without_that_the_text_would_be_estimated():

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import wavepair
 from wavepair.api import offer
 from wavepair.api.offer import Baseline
+from wavepair.api.offer import leave_to_framework as leave_to_framework
+from wavepair.api.offer import report_refusal as report_refusal
 from wavepair.core import devices, settings, stats
 from wavepair.core.plan import Refusal
 from wavepair.core.precision import PRECISIONS
@@ -138,18 +139,6 @@ def accepts(baseline: Baseline, q: Tensor, k: Tensor, v: Tensor, options: dict[s
     if isinstance(plan, Refusal):
         leave_to_framework(plan)
     return not isinstance(plan, Refusal)
-
-
-def leave_to_framework(reason: str) -> None:
-    """Records that the framework's own kernel serves a call, unless WAVEPAIR_PATH forbids that."""
-    report_refusal(reason)
-    stats.count("framework")
-
-
-def report_refusal(reason: str) -> None:
-    if (path := settings.forced_path()) not in (None, "aiter"):
-        raise wavepair.UnsupportedCallError(f"WAVEPAIR_PATH={path}: {reason}")
-    stats.warn_once(f"leaving a call to the framework: {reason}")
 
 
 def is_switched_off() -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import wavepair
-from wavepair.api import offer
+from wavepair.api import guard, offer
 from wavepair.core import stats
 from wavepair.core.plan import Refusal
 from wavepair.plugins import masks
@@ -83,6 +83,8 @@ def attend(
     result = offer.attend(baseline, video_q, video_k, video_v, **sparse)
     if isinstance(result, Refusal):
         return None
+    if guard.has_demoted(options.get("precision")):
+        dense["precision"] = "native"
     of_video, video_lse = result
     to_text: dict[str, Any] = dense | {
         "key_mask": None if key_mask is None else words(key_mask),

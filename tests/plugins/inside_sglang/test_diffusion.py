@@ -1,12 +1,16 @@
 """Our backend inside SGLang diffusion's real attention layers and ring."""
 
+import inspect
+import os
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
 from aiter.ops import mha
 from sglang.multimodal_gen.runtime import platforms
+from sglang.multimodal_gen.runtime.breakable_cuda_graph.replay_token import replay_token_scope
 from sglang.multimodal_gen.runtime.layers import usp
 from sglang.multimodal_gen.runtime.layers.attention import LocalAttention, USPAttention, selector
 from sglang.multimodal_gen.runtime.layers.attention import layer as attention_layers
@@ -246,6 +250,16 @@ def test_a_masked_call_that_is_handed_back_keeps_its_mask(no_kernel, served_by, 
     torch.testing.assert_close(out, torch.ones_like(out))
 
 
+def test_a_breakable_graph_replays_our_code_and_trusts_no_masks_values(served_by, one_rank):
+    attention, (q, k, v) = ours(LocalAttention), normal_inputs(16, 16, heads=2)
+    replayed = inspect.getclosurevars(LocalAttention.forward).nonlocals["forward_method"]
+    seen = torch.arange(16)[None] < 13
+    with set_forward_context(0, None), replay_token_scope(), served_by(hip=1, framework=1):
+        outputs = [replayed(attention, q, k, v, mask) for mask in (seen, seen.float().log())]
+    exact = reference.attention(q, k, v, key_mask=seen)[0]
+    assert max(relative_error(out, exact) for out in outputs) < BF16_ROUNDING
+
+
 def test_strict_mode_refuses_a_mask_that_is_not_padding(monkeypatch, masked_call):
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
     with pytest.raises(wavepair.UnsupportedCallError, match="attn_mask"):
@@ -349,6 +363,16 @@ def test_a_joint_model_attends_sparsely_only_from_video_to_video(
     ]
 
 
+def test_a_prompt_longer_than_usual_is_spared_whole(monkeypatch, one_rank, calls):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "none")
+    prompts = SimpleNamespace(prompt_embeds=[torch.empty(1, 600, 1), torch.empty(1, 768)])
+    with set_forward_context(0, None, prompts):
+        ours(USPAttention)(*normal_inputs(1300, 1300, heads=2))
+    assert (calls[0].seqlen_k, calls[0].density) == (1300 - 2 * 600, 0.25)
+
+
 def test_a_ring_refuses_a_density_by_name(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
     impl, tensors = layer(prefix="blocks.1").attn_impl, normal_inputs(4, 4, heads=2)
@@ -371,14 +395,28 @@ def test_a_ring_of_two_processes_matches_one():
     q, k, v = normal_inputs(128, 128, heads=2)
     impl = layer().attn_impl
     whole, unpadded = impl.forward(q, k, v), impl.forward(q, k[:, :100], v[:, :100])
-    dense, packed, calls, masked = zip(*ranks.run(2, ring_rank), strict=True)
+    dense, packed, calls, masked, sparse = zip(*ranks.run(2, ring_rank), strict=True)
     assert calls == ({"hip": 4}, {"hip": 4})
     assert relative_error(torch.cat(dense, 1), whole) < BF16_ROUNDING
     assert relative_error(torch.cat(packed), unpadded[0]) < BF16_ROUNDING
-    for cases in zip(*masked, strict=True):  # a mask and tail padding, by ring and by Ulysses
+    for cases in zip(*masked, strict=True):  # each kind of padding, by ring and by Ulysses
         outputs, calls = zip(*cases, strict=True)
-        assert calls == (1, 1)
+        assert calls == ({"hip": 1},) * 2
         assert relative_error(torch.cat(outputs, 1)[:, :100], unpadded[:, :100]) < BF16_ROUNDING
+    *tensors, seen = video_and_sharded_text()
+    exact = reference.attention(*tensors, SCALE, key_mask=seen)[0]
+    for cases in zip(*sparse, strict=True):
+        outputs, calls = zip(*cases, strict=True)
+        assert calls == ({"torch": 3, "sparse": 1},) * 2
+        assert relative_error(torch.cat(outputs, 1)[:, :-3], exact[:, :-3]) < 2 * BF16_ROUNDING
+
+
+def video_and_sharded_text():
+    """Each rank's 700 tokens start with text. Video keys are alike, so any density is exact."""
+    q, k, v = normal_inputs(1400, 1400, heads=2)
+    is_video = torch.arange(1400) % 700 >= 200
+    k[:, is_video] = k[:, is_video][:, :1] / 4
+    return q, k, v, torch.arange(1400)[None] < 1397
 
 
 def ring_rank():
@@ -393,16 +431,17 @@ def ring_rank():
         q[0], k[0], v[0], attn_impl=impl, real_seq_len=100, ring_ws=2
     )
     calls = wavepair.stats()
-    return (
-        dense,
-        packed,
-        calls,
-        [masked_shard(ring, q, k, v, by) for ring in (2, 1) for by in range(2)],
-    )
+    seen = torch.arange(128)[None] < 100
+    kinds = (2, "mask"), (2, "span"), (1, "mask"), (1, "span"), (1, "additive")
+    masked = [masked_shard(*kind, *normal_inputs(128, 128, heads=2), seen) for kind in kinds]
+    os.environ.update(WAVEPAIR_PATH="torch", WAVEPAIR_DENSITY="0.25", WAVEPAIR_KEEP_DENSE="none")
+    sparse = [masked_shard(1, kind, *video_and_sharded_text()) for kind in ("mask", "span")]
+    return dense, packed, calls, masked, sparse
 
 
-def masked_shard(ring, q, k, v, by_metadata):
-    rank, before = torch.distributed.get_rank(), wavepair.stats()["hip"]
+def masked_shard(ring, padding_as, *tensors):
+    rank, before = torch.distributed.get_rank(), Counter(wavepair.stats())
+    q, k, v, own = (x.chunk(2, 1)[rank] for x in tensors)
 
     def gathered(x, dim):
         parts = [torch.empty_like(x), torch.empty_like(x)]
@@ -422,9 +461,12 @@ def masked_shard(ring, q, k, v, by_metadata):
         ],
         _usp_output_all_to_all=lambda x, head_dim: gathered(x.contiguous(), 2).chunk(2, 1)[rank],
     )
-    padding = {"attn_mask": (torch.arange(128)[None] < 100).chunk(2, 1)[rank]}
-    if by_metadata:
-        padding = {"attn_mask_meta": {"pad_start": 100, "pad_end": 128, "local_pad": 28 * rank}}
+    span = {"pad_start": int(tensors[-1].sum()), "pad_end": tensors[-1].numel()}
+    padding = {
+        "mask": {"attn_mask": own},
+        "additive": {"attn_mask": own.float().log()},
+        "span": {"attn_mask_meta": span | {"local_pad": int((~own).sum())}},
+    }
     with set_forward_context(0, None):
-        out = ours(USPAttention, softmax_scale=SCALE)(q, k, v, **padding)
-    return out, wavepair.stats()["hip"] - before
+        out = ours(USPAttention, softmax_scale=SCALE)(q, k, v, **padding[padding_as])
+    return out, dict(Counter(wavepair.stats()) - before)

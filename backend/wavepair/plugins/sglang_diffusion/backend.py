@@ -89,7 +89,7 @@ class WavepairImpl(AttentionImpl):
         extras = {"sinks": others.get("sinks"), "window_size": window != (-1, -1)}
         self.refusal = prefill.why_untranslatable(extras)
         # Of the layer's call in progress, which `layers` sets.
-        self.reached, self.replicated, self.local_tokens = False, (0, 0), 0
+        self.reached, self.layout = False, layers.Layout()
 
         self.baseline = self.packed_baseline = integration.OWN_KERNEL
         self.drops_scale = self.stock_is_fp8 = False
@@ -157,7 +157,11 @@ class WavepairImpl(AttentionImpl):
         precision, density = self._now() if policy.varies else (policy.precision, policy.density)
         text = self._text(k) if density < 1 else sparsity.Text()
         if density < 1 and key_mask is not None:
-            density = sparsity.density_under(key_mask, given_mask, text, density)
+            start, end = self.layout.padding
+            if end == k.shape[1]:  # the mask hides only that, so it is kept apart as text is
+                text = text._replace(trailing=max(text.trailing, end - start))
+            else:
+                density = sparsity.density_under(key_mask, given_mask, text, density)
         if not torch.compiler.is_compiling():
             site.enter(policy.name, policy.cross, _step())
         try:
@@ -166,14 +170,15 @@ class WavepairImpl(AttentionImpl):
             site.leave()
 
     def _text(self, k: Tensor) -> sparsity.Text:
-        if any(self.replicated):
-            return sparsity.Text(*self.replicated)
+        replicated, local_tokens, _ = self.layout
+        if any(replicated):
+            return sparsity.Text(*replicated)
         if _built[(True, *self.sizes)]:  # the prompt comes by cross-attention
             return sparsity.Text()
         # A text that is not replicated is shared out among the ranks.
-        shards = max(1, k.shape[1] // (self.local_tokens or k.shape[1]))
-        ends = -(-sparsity.USUAL_TEXT_TOKENS // shards)
-        return sparsity.Text(ends, ends, self.local_tokens if shards > 1 else 0)
+        shards = max(1, k.shape[1] // (local_tokens or k.shape[1]))
+        ends = -(-_most_text_tokens() // shards)
+        return sparsity.Text(ends, ends, local_tokens if shards > 1 else 0)
 
     @torch.compiler.disable  # as on SGLang's AITER backend, here and below
     def forward_into(
@@ -276,7 +281,8 @@ class WavepairImpl(AttentionImpl):
         }
         with site.at(self.policy.name, self.policy.cross, _step()):
             if not must:
-                return dense.offer(baseline or self.baseline, q, k, v, options, self._text(k))
+                text = self._text(k) if options["density"] < 1 else sparsity.Text()
+                return dense.offer(baseline or self.baseline, q, k, v, options, text)
             if is_packed:
                 return wavepair.flash_attn_varlen_func(q, k, v, **options)
             return wavepair.flash_attn_func(q, k, v, **options)
@@ -313,6 +319,18 @@ class WavepairImpl(AttentionImpl):
     @torch.compiler.disable
     def _now(self) -> tuple[str, float]:
         return self.policy.at(_step())
+
+
+@torch.compiler.disable
+def _most_text_tokens() -> int:
+    """Some models add tokens to their prompt, so never fewer than is usual."""
+    request = getattr(get_forward_context_or_none(), "forward_batch", None)
+    lengths = [sparsity.USUAL_TEXT_TOKENS]
+    for name in ("prompt_embeds", "negative_prompt_embeds"):
+        given = getattr(request, name, None)
+        prompts = given if isinstance(given, list | tuple) else [given]
+        lengths += [x.shape[1] for x in prompts if isinstance(x, Tensor) and x.dim() == 3]
+    return max(lengths)
 
 
 def _step() -> precision_policy.Step | None:
