@@ -144,6 +144,21 @@ def test_pasted_advice_replaces_earlier_advice(monkeypatch):
     }
 
 
+def test_an_fp8_caches_error_is_that_of_the_call_that_was_recorded(monkeypatch, tmp_path):
+    for name, value in {"SIMULATE": "gfx950", "PATH": "hip", "RECORD": tmp_path}.items():
+        monkeypatch.setenv(f"WAVEPAIR_{name}", str(value))
+    q, k, v = normal_inputs(32, 64)
+    k, v = (x.to(torch.float8_e4m3fn) for x in (k + 4, v))  # only 16-bit keys lose their mean
+    descales = dict.fromkeys(("k_descale", "v_descale"), torch.ones(1))
+    out = wavepair.flash_attn_func(q, k, v, precision="fp8", **descales)
+    recorder.save()
+    monkeypatch.delenv("WAVEPAIR_RECORD")
+    (sample,) = recording.read(tmp_path).samples.items()
+    (replayed,) = replay.errors_of(*sample, [Choice("fp8")], machine._inspect()).values()
+    real = relative_error(out, attention(q, k.float(), v.float())[0])
+    assert replayed == pytest.approx(real, rel=0.02)
+
+
 def test_densities_are_offered_only_where_they_would_pay():
     here = Machine(Chip("gfx942", 304, simulated=True), "", 0, {})
     video = KIND._replace(heads=12, kv_heads=12, varlen=False, causal=False)

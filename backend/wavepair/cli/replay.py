@@ -8,17 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from wavepair.api import excerpt, offer
 from wavepair.cli import advice, display, machine, ours, peers, timing, traffic
 from wavepair.cli.advice import Choice
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, Worker
 from wavepair.core import recording
-from wavepair.core.call import Call, Operands
+from wavepair.core.call import FP8_DTYPES, Call, Operands, dtype_name
 from wavepair.core.precision import PRECISIONS, more_exact
 from wavepair.core.recording import Place, Recording, Sample, Shape
 from wavepair.dispatch import accuracy, dispatcher
 from wavepair.paths.hip import aiter_cost
+from wavepair.paths.triton import tiles
 
 DENSITIES = (1.0, 0.5, 0.25, 0.125)
 _JUDGED_ROWS = 1024
@@ -100,11 +103,12 @@ def errors_of(
     operands = Operands(**{name: x.to(here.device) for name, x in tensors.items()})
     if here.chip.simulated:
         operands = _corner(operands)
+    if (cache := recording.DTYPES[sample.kind.kv_dtype]) in FP8_DTYPES:
+        operands = _as_fp8_cache(operands, tiles.fp8_dtype(here.chip) or cache)
     q, k = operands.q, operands.k
-    dtype = sample.kind.dtype if q.dtype == recording.DTYPES[sample.kind.dtype] else "bfloat16"
     kind = sample.kind._replace(
-        dtype=dtype, kv_dtype=dtype, heads=q.shape[2], kv_heads=k.shape[2], varlen=False,
-        page_size=0, return_lse=False,
+        dtype=dtype_name(q.dtype), kv_dtype=dtype_name(k.dtype), heads=q.shape[2],
+        kv_heads=k.shape[2], varlen=False, page_size=0, return_lse=False,
     )  # fmt: skip
     call = traffic.call_of(Shape(kind, (q.shape[1],), (k.shape[1],)), here.chip)
     part = excerpt.largest(call, operands)
@@ -277,6 +281,17 @@ def _corner(operands: Operands) -> Operands:
         sinks=None if operands.sinks is None else operands.sinks[heads],
         key_mask=None if operands.key_mask is None else operands.key_mask[:, keys],
     )
+
+
+def _as_fp8_cache(operands: Operands, dtype: torch.dtype) -> Operands:
+    """A sample has 16 bits, but FP8 keys can be neither rotated nor smoothed, and so err more."""
+    changes: dict[str, Any] = {}
+    for name, x in (("k", operands.k), ("v", operands.v)):
+        # A power of two changes no value that FP8 has held.
+        descale = 2.0 ** math.frexp(float(x.abs().max()) / torch.finfo(dtype).max)[1]
+        changes[name] = (x.float() / descale).to(dtype)
+        changes[f"{name}_descale"] = torch.full((1, x.shape[2]), descale, device=x.device)
+    return operands._replace(**changes)
 
 
 def _sample_like(shape: Shape, recorded: Recording) -> Path | None:
