@@ -1,6 +1,7 @@
 """Sparse calls on a GPU's own kernels."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -62,6 +63,26 @@ def test_the_main_loop_computes_what_the_lists_say(attend, precision, dtype, mon
 def test_needles_are_found(attend):
     inputs = on_gpu(sparse.needles(2000, 75600, heads=2, count=54))
     assert relative_error(attend(*inputs), attention(*inputs)[0]) < 0.1
+
+
+def test_needles_are_found_among_a_million_tokens(attend, precision):
+    generator, tokens = torch.Generator("cuda").manual_seed(0), 2**20 + 1
+    k, v = torch.randn(2, 1, tokens, 1, 128, generator=generator, device="cuda").bfloat16()
+    needles = torch.randint(tokens, (12,), generator=generator, device="cuda")
+    matched = needles[torch.arange(tokens, device="cuda") % 12]
+    out = attend(3 * k[:, matched], k, v, density=0.02)
+    assert (out - v[:, matched]).float().norm(dim=-1).max() < 0.1 * 128**0.5
+
+
+def test_a_long_call_is_routed_to_a_sparse_kernel(caplog):
+    inputs = normal_inputs(32760, 32760, heads=4, device="cuda")
+    if (found := wavepair.explain(*inputs, density=0.25)).density == 1:
+        assert torch.version.hip or torch.cuda.get_device_capability() != (9, 0), found
+        pytest.skip(found.notice)
+    before = Counter(wavepair.stats())
+    wavepair.flash_attn_func(*inputs, density=0.25)
+    assert Counter(wavepair.stats()) - before == {found.path: 1, "sparse": 1}
+    assert found.path in ("hip", "triton") and "SELF-CHECK" not in caplog.text
 
 
 @pytest.mark.parametrize("density", [0.001, 0.3])

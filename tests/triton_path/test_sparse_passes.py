@@ -12,7 +12,8 @@ from wavepair.api.request import Request
 from wavepair.core import sparse_method
 from wavepair.core.devices import Chip
 from wavepair.core.plan import FunctionPlan
-from wavepair.dispatch import routing
+from wavepair.dispatch import accuracy, routing, samples, self_check
+from wavepair.paths import triton
 from wavepair.paths.triton import arguments
 from wavepair.paths.triton.sparse import Selector
 
@@ -70,6 +71,20 @@ def test_the_lists_hold_what_a_stable_sort_would_choose(device, levels):
     assert torch.equal(words >> key % 128 // 8 * 2 + key % 2 & 1 == 1, ~exact)
     assert lists.queue.sort().values.tolist() == list(range(12))
     assert (lists.lengths[lists.queue[:3].long()].diff() <= 0).all()
+
+
+@pytest.mark.parametrize("heads", [1, 3, 4])
+def test_rounding_the_means_to_fp8_leaves_the_self_check_a_margin(heads):
+    call = described(sparse.clustered(9, 9, heads), 0.25)[0].with_precision("fp8")
+    trial = self_check.trials(triton, call._replace(chip=Chip("sm_90", 132)))[1]
+    q, k, v = (x[0].transpose(0, 1).float() for x in samples.hostile(trial)[:3])
+    _, k_order, exact = sparse_method.select(q, k, v, trial.scale, trial.density, TILING)
+    assert not exact[..., 1:3].any()
+    v = sparse_method.ordered(v, k_order)
+    means = v[:, 128:384].unflatten(1, (2, 128)).mean(2)
+    dense = v.mean(1)[None]
+    out = dense + 128 / v.shape[1] * (means.to(torch.float8_e4m3fn).float() - means).sum(1)
+    assert accuracy.gain_error(out, dense) < self_check.limits(trial).gain / 2
 
 
 @pytest.mark.parametrize(("arch", "dim"), [("gfx942", 128), ("sm_80", 128), ("sm_90", 64)])

@@ -60,10 +60,10 @@ def trials(sample: Call) -> list[Call]:
     """The Hopper kernel splits the long rows of a varlen call, which are then combined."""
     from wavepair.paths.triton import kernels
 
-    if (
-        sample.sparse
-    ):  # under so small a scale means stand for their blocks, and dense is the answer
-        return [sample, sample._replace(density=0.01, scale=sample.scale * 2**-20)]
+    if sample.sparse:
+        # Under so small a scale means stand for their blocks, and dense is the answer. A lower
+        # density would get the sample whose means are alike in all channels, and so round alike.
+        return [sample, sample._replace(density=0.5, scale=sample.scale * 2**-20)]
     if sample.varlen and kernels.suits_hopper(sample):
         return [sample, sample._replace(batch=1, seqlen_q=13, seqlen_k=2099)]
     return [sample]
