@@ -222,10 +222,16 @@ def _precisions(arch: str) -> list[Case]:
 def _other_models(arch: str) -> list[Case]:
     """AITER has 16-bit binaries for latent attention's head dims, and none for the others."""
     full = _dense(arch, 1, 32, 16384, 16384)
+    reduced = [("int8", 64), ("fp8", 64), ("fp8", 256)] if arch == "gfx950" else []
+    at_dim = {dim: replace(full, head_dims=(dim, dim)) for dim in (64, 256)}
     return [
-        Case("bf16-d64", "loops", replace(full, head_dims=(64, 64)), None),
+        Case("bf16-d64", "loops", at_dim[64], None),
         _against(_LLM, "bf16-mla", "loops", replace(full, head_dims=(192, 128))),
-        Case("bf16-d256", "loops", replace(full, head_dims=(256, 256)), None),
+        Case("bf16-d256", "loops", at_dim[256], None),
+        *(
+            Case(f"{x}-d{dim}", "loops", replace(at_dim[dim], precision=x), ours, at_dim[dim])
+            for x, dim in reduced
+        ),
         Case("bf16-window", "windows", _prefill(arch, (16384, 16384), window=1024), None),
         Case("bf16-window-mha", "windows", replace(full, causal=True, window=1024), None),
     ]

@@ -130,7 +130,7 @@ def test_persistent_workgroups_get_even_shares_of_causal_tiles(kernel, units, he
     )
     problem = replace(problem, head_dims=(kernel.head_dim, kernel.head_dim_v))
     if kernel.paged:
-        problem = replace(problem, varlen=True, page_size=16)
+        problem = replace(problem, varlen=True, page_size=8)
     step = estimate.attention_step(ours, problem)
     assert sorted(n for queue in step.queues for n in queue) == list(range(len(step.jobs)))
     assert max(map(len, step.queues)) <= kernel.max_jobs

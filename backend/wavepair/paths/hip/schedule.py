@@ -57,7 +57,7 @@ def grid(kernels: Kernels, call: Call) -> Grid:
     """For a call that has queries."""
     kernel = kernels.attention
     heads, tiles_per_head = tiles.numbering(kernel, call)
-    equal, runs = tiles.are_alike(call) and not call.varlen, tiles.of_head(kernel, call)
+    equal, runs = not (call.causal or call.windowed or call.varlen), tiles.of_head(kernel, call)
     estimate = _Estimate(kernels, call)
     if equal:
         section, split = 1, _split_last_round(estimate, runs[0], heads * tiles_per_head)
@@ -111,12 +111,12 @@ def _split_last_round(estimate: _Estimate, tile: Run, count: int) -> Split:
 def _split_unequal(estimate: _Estimate, call: Call, runs: list[Run], heads: int) -> Split:
     """Causal tiles end short, and it is the first that may outlast the rest.
 
-    After a long prefix they are nearly equal, and it is the last round again that may be split.
+    If they are nearly equal, it is the last round again that may be split.
     """
     units, whole = estimate.units, 0
     if tiles.count(runs) * heads > _MAX_SPLIT_ROUNDS * units:
         return Split()
-    if call.seqlen_k >= 2 * call.seqlen_q:
+    if tiles.are_nearly_equal(call):
         whole = _in_full_rounds(runs, heads, estimate.reached_units)
     tail = tiles.cut(runs, whole)[1]
     if not 0 < tiles.count(tail) * heads <= MAX_PARTIALS_PER_CU * units:

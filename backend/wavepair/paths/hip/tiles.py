@@ -86,9 +86,9 @@ def reach(call: Call) -> tuple[int, int]:
     return left, 0 if call.causal else right
 
 
-def are_alike(call: Call) -> bool:
-    """Whether most of a sequence's tiles see as many keys: all of them, or a narrow band."""
-    return not (call.causal or call.windowed) or 4 * sum(reach(call)) < call.seqlen_q
+def are_nearly_equal(call: Call) -> bool:
+    """Whether most tiles see about as many keys: after a long prefix, or in a narrow band."""
+    return call.seqlen_k >= 2 * call.seqlen_q or 4 * sum(reach(call)) < call.seqlen_q
 
 
 def blocks_seen(kernel: Kernel, call: Call, keys: int, tile: int) -> int:
