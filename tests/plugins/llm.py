@@ -153,12 +153,10 @@ def sglang(
     return Served(run, logprobs, cached, generated, accepted)
 
 
-def other_sglang_models():
+def other_sglang_models(kept=("llama", "gpt_oss", "gemma3_causal", "deepseek_v2")):
     """SGLang would import all of its 300."""
     files = frameworks.sglang_sources().glob("srt/models/*.py")
-    return ",".join(
-        {file.stem for file in files} - {"llama", "gpt_oss", "gemma3_causal", "deepseek_v2"}
-    )
+    return ",".join({file.stem for file in files} - set(kept))
 
 
 def divergences(stock, ours):
@@ -167,7 +165,7 @@ def divergences(stock, ours):
     Tokens that are not among the likeliest of both count as one.
     """
     return [
-        sum(_divergence(*pair) for pair in zip(a, b, strict=True)) / len(a)
+        sum(divergence(*pair) for pair in zip(a, b, strict=True)) / len(a)
         for a, b in zip(stock.logprobs, ours.logprobs, strict=True)
     ]
 
@@ -186,13 +184,13 @@ def divergences_while_agreed(stock, ours):
     result = []
     for a, b in zip(stock.generated[-len(ours.generated) :], ours.generated, strict=True):
         for (token_a, top_a), (token_b, top_b) in zip(a, b, strict=True):
-            result.append(_divergence(top_a, top_b))
+            result.append(divergence(top_a, top_b))
             if token_a != token_b:
                 break
     return result
 
 
-def _divergence(a, b):
+def divergence(a, b):
     tokens = a.keys() & b.keys()
     if len(tokens) < TOP // 4:
         return math.inf

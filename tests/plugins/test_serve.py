@@ -93,17 +93,21 @@ def test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter(serve,
     check(stock, ours, ranks, FP8_NATS)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-def test_prefill_runs_in_int8(serve, stock, arch, tmp_path):
-    """Forced, so every call that is counted ran in that precision. One launch is recorded too."""
-    records = serve is llm.sglang and arch == "gfx942"
-    settings = {"WAVEPAIR_PATH": "hip", "WAVEPAIR_RECORD": str(tmp_path) if records else "off"}
-    ours = serve("wavepair_int8", aiter=True, WAVEPAIR_SIMULATE=arch, **settings)
+def test_prefill_runs_in_int8_on_both_chips(serve, stock, tmp_path):
+    """Forced, so every call that is counted ran in that precision. One round is recorded too."""
+    records = serve is llm.sglang
+    repeats = [
+        {"WAVEPAIR_SIMULATE": "gfx950"},
+        {"WAVEPAIR_SIMULATE": "gfx942", "WAVEPAIR_RECORD": str(tmp_path) if records else "off"},
+    ]
+    served = serve("wavepair_int8", aiter=True, repeats=repeats, WAVEPAIR_PATH="hip", **repeats[0])
     if records:
         check_replay(tmp_path)
-    assert re.search(f"rank 0 is wavepair_int8 .* {arch}", ours.run.log)
-    assert serve is llm.vllm or "MiB for our workspace" in ours.run.log
-    check(stock, ours, 1, FP8_NATS)
+    assert re.search("rank 0 is wavepair_int8 .* gfx950", served.run.log)
+    assert serve is llm.vllm or "MiB for our workspace" in served.run.log
+    assert served.run.calls[0]["hip"] >= len(repeats) * 4 * llm.LAYERS
+    for ours in served.split(len(repeats)):
+        check(stock, ours, 1, FP8_NATS)
 
 
 def test_prefill_reads_an_mi300xs_fp8_cache(serve, stock):

@@ -79,3 +79,12 @@ def patch_verification(module):
 def use_triton_bookkeeping(module):
     """Takes the branches of an Intel GPU, which are all in Triton and so can be interpreted."""
     module._is_cpu, module._is_xpu = False, True
+
+
+def choose_an_encoders_kernel_as_on_rocm(vision):
+    vision._is_hip, vision._use_aiter = True, find_spec("aiter") is not None
+    vision.get_device_capability = lambda: (9, 4)
+    # Qwen-VL's processor imports every Qwen model, and those look these up.
+    unused = "sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate"
+    for name in (*unused, "qkvzba_split_reshape_cat_contiguous"):
+        setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", None)

@@ -22,6 +22,7 @@ PATCHES = {
     "sglang.multimodal_gen.runtime.layers.attention.backends.sdpa": "sitecustomize:plant_fault",
     "sglang.srt.arg_groups.platform_hook": "sglang_on_cpu:default_as_on_rocm",
     "sglang.srt.layers.attention.aiter_backend": "sglang_on_cpu:patch_aiter_backend",
+    "sglang.srt.layers.attention.vision": "sglang_on_cpu:choose_an_encoders_kernel_as_on_rocm",
     "sglang.kernels.ops.quantization.fp8_kernel": "sglang_on_cpu:use_the_chips_fp8",
     "sglang.srt.mem_cache.kv_cache_dtype": "sglang_on_cpu:choose_a_cache_as_on_rocm",
     "sglang.kernels.ops.attention.extend_attention": "sglang_on_cpu:patch_verification",

@@ -16,6 +16,16 @@ def patch_bookkeeping(cpu_ops):
             setattr(cpu_ops, name, function)
 
 
+def prepare_mrope_positions_cpu(positions, prompts, deltas, states, starts, lengths, computed):
+    axes = len(positions)
+    for state, rows in rows_of(states.tolist(), starts):
+        places = computed[state] + torch.arange(rows.stop - rows.start)
+        if computed[state] < lengths[state]:
+            positions[:, rows] = prompts[axes * state : axes * (state + 1), places]
+        else:
+            positions[:, rows] = places + deltas[state]
+
+
 def use_native_layers(module):
     for layer in vars(module).values():
         if getattr(layer, "__module__", None) == module.__name__ and "forward_cpu" in vars(layer):
