@@ -33,7 +33,7 @@ class Text(NamedTuple):
 def density_under(key_mask: Tensor, given: Tensor | None, text: Text, density: float) -> float:
     """For a masked call, whose layer made `key_mask` from the mask that it was `given`."""
     if given is not None:
-        is_of_text = given.numel() == len(given) * max(text.leading, text.trailing)
+        is_of_text = given.numel() <= len(given) * max(text.leading, text.trailing)
         if is_of_text or masks.known(key_mask, _shows_video, text, source=given):
             return density
     if not torch.compiler.is_compiling():

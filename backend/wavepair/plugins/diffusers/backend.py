@@ -156,7 +156,9 @@ def _attend(
     running = thread.running
     # Models differ in which end has the text, so both are spared.
     density, ends = running.density, running.text_tokens
-    text = sparsity.Text(ends, ends, k.shape[1] // shards if shards > 1 and ends else 0)
+    text = sparsity.Text(ends, ends)
+    if ends and shards > 1:  # under `ulysses_anything`, shards differ by a token or two
+        text = sparsity.Text(ends + shards, ends + shards, k.shape[1] // shards)
     if density < 1 and key_mask is not None:
         density = sparsity.density_under(key_mask, running.given_mask, text, density)
     scalars = dropout_p, causal, scale, return_lse, precision, 1.0 if return_lse else density

@@ -122,6 +122,8 @@ def _at_this_step(model: weakref.ref[Model], policy: LayerPolicy, *call: Any) ->
 def _sdpa(precision: str, *arguments: Any) -> Tensor:
     """For a processor that takes no backend, such as CogVideoX's. `arguments` are SDPA's."""
     if any(x.dim() != 4 for x in arguments[:3]):
+        running = backend.thread.running
+        precision = running.precision if precision == running.asked else precision
         options = {"scale": arguments[6], "enable_gqa": arguments[7], "precision": precision}
         return wavepair.scaled_dot_product_attention(*arguments[:6], **options)
     q, k, v = (x.transpose(1, 2) for x in arguments[:3])
