@@ -27,6 +27,7 @@ from tests.plugins import ranks
 from tests.support import reference
 from tests.support.activations import real_activations
 from tests.support.reference import normal_inputs, relative_error
+from wavepair.api import guard
 from wavepair.plugins import integration
 from wavepair.plugins.diffusers import enable
 
@@ -302,6 +303,12 @@ def test_a_copy_of_a_transformer_leaves_its_pipeline_behind(gfx942, served_by):
     assert id(pipeline) not in copied
     with served_by(hip=4):
         step(other.bfloat16())
+
+
+def test_a_model_inherits_no_verdict_on_an_earlier_ones_layers(monkeypatch):
+    monkeypatch.setattr(guard, "_demoted", {("blocks.0.attn1", "int8")})
+    enable(small_wan.transformer(), "int8")
+    assert not guard._demoted
 
 
 def test_a_model_alone_has_no_steps_to_keep_dense(monkeypatch, caplog, served_by):

@@ -36,6 +36,7 @@ SCALE = 0.11
 def simulated(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
     backend._built.clear()
+    backend._named.clear()
     backend._unreported_layers.clear()
 
 
@@ -371,6 +372,12 @@ def test_a_prompt_longer_than_usual_is_spared_whole(monkeypatch, one_rank, calls
     with set_forward_context(0, None, prompts):
         ours(USPAttention)(*normal_inputs(1300, 1300, heads=2))
     assert (calls[0].seqlen_k, calls[0].density) == (1300 - 2 * 600, 0.25)
+
+
+def test_a_second_transformers_layers_have_names_of_their_own(sites):
+    for _ in range(2):
+        layer(prefix="blocks.3.attn1").attn_impl.forward(*normal_inputs(4, 4, heads=2))
+    assert [site.layer for site in sites] == ["blocks.3.attn1", "#2.blocks.3.attn1"]
 
 
 def test_a_ring_refuses_a_density_by_name(monkeypatch):

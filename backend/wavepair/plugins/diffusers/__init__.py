@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from wavepair.api import guard
 from wavepair.api.options import KINDS
 from wavepair.core import settings, stats
 from wavepair.plugins import precision_policy
@@ -46,6 +47,7 @@ def enable(target: Any, precision: str = "native", density: float | None = None)
     # Layers may share a processor, which then gets the reduced precision if any of them does.
     for layer in sorted(layers, key=lambda layer: layer.policy.precision != "native"):
         layer.module.processor._attention_backend = BACKENDS[layer.policy.precision]
+    guard.forget()  # an earlier model's layers may have had these names
     precision_policy.report_unmatched([each[:2] for each in found], precision, density)
 
 

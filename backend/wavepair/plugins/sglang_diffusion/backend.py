@@ -34,6 +34,7 @@ _ROUNDINGS = ("rtne", "rtna", "rtz")  # by AITER's `how_v3_bf16_cvt`
 _V4_SPEEDUP = 1.09  # of AITER's v4 in bf16 over its v3, quoted from SGLang's source
 _unreported_layers: list[tuple[str, bool]] = []
 _built: Counter[tuple[bool, int, int]] = Counter()  # layers, by cross-attention, heads and head dim
+_named: Counter[str] = Counter()
 
 
 def choose(
@@ -105,6 +106,9 @@ class WavepairImpl(AttentionImpl):
             place = _built[cross, num_heads, head_size]
             name = f"{'cross_' * cross}attention_{num_heads}x{head_size}.{place}"
         _built[cross, num_heads, head_size] += 1
+        _named[name] += 1
+        if _named[name] > 1:  # as in Wan2.2's second transformer, which the guard must judge too
+            name = f"#{_named[name]}.{name}"
         self.policy = precision_policy.LayerPolicy(
             name, cross, asked, density, precision_policy.keep_dense()
         )
