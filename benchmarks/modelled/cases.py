@@ -222,7 +222,6 @@ def _precisions(arch: str) -> list[Case]:
 def _other_models(arch: str) -> list[Case]:
     """AITER has 16-bit binaries for latent attention's head dims, and none for the others."""
     full = _dense(arch, 1, 32, 16384, 16384)
-    reduced = [("int8", 64), ("fp8", 64), ("fp8", 256)] if arch == "gfx950" else []
     at_dim = {dim: replace(full, head_dims=(dim, dim)) for dim in (64, 256)}
     return [
         Case("bf16-d64", "loops", at_dim[64], None),
@@ -230,7 +229,7 @@ def _other_models(arch: str) -> list[Case]:
         Case("bf16-d256", "loops", at_dim[256], None),
         *(
             Case(f"{x}-d{dim}", "loops", replace(at_dim[dim], precision=x), ours, at_dim[dim])
-            for x, dim in reduced
+            for x, dim in (("int8", 64), ("fp8", 64), ("fp8", 256))
         ),
         Case("bf16-window", "windows", _prefill(arch, (16384, 16384), window=1024), None),
         Case("bf16-window-mha", "windows", replace(full, causal=True, window=1024), None),

@@ -11,19 +11,6 @@
 
 namespace wavepair {
 
-// A wave has as many queries as fit in 256 registers: each further 16 cut the LDS reads per MFMA.
-// A block has as many keys as fit in LDS twice, and in the registers that are left.
-template <int kDim>
-struct Tiling;
-template <>
-struct Tiling<64> : Layout16x16</*queries=*/64, /*keys=*/64, /*head dim of V=*/64> {};
-template <>
-struct Tiling<128> : Layout16x16<48, 64, 128> {};
-template <>
-struct Tiling<192> : Layout16x16<48, 32, 128> {};
-template <>
-struct Tiling<256> : Layout16x16<32, 32, 256> {};
-
 template <class Half, int kDim, template <class, int> class KvLoader,
           Rounding kRounding = Rounding::kNearestEven>
 struct Config16Bit {

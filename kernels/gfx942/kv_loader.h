@@ -14,15 +14,19 @@ namespace wavepair {
 constexpr int kRowsPerLoad = 16;
 
 // A lane loads four chunks for a block. Chunk i is in row `row + i * row_step`, at `byte + i *
-// byte_step`. The steps are wave-uniform, and row_step is 0 or 1. The lanes of a quad have the same
-// `row`.
+// byte_step`, and the last two a further `gap` on. The steps are wave-uniform, and row_step is 0 or
+// 1. The lanes of a quad have the same `row`.
 struct ChunkPattern {
   u32 row;
   u32 byte;
   u32 row_step;
   u32 byte_step;
+  u32 gap = 0;
 
-  DEVICE ChunkPattern after(u32 bytes) const { return {row, byte + bytes, row_step, byte_step}; }
+  DEVICE ChunkPattern after(u32 bytes) const {
+    return {row, byte + bytes, row_step, byte_step, gap};
+  }
+  DEVICE u32 byte_of(int i) const { return byte + i * byte_step + i / 2 * gap; }
 };
 
 // A head may have fewer channels than the kernel. Chunks past its end then repeat its last one,
@@ -41,7 +45,7 @@ class RowRuns {
   DEVICE RowRuns(const Tensor& tensor, const ChunkPattern& pattern)
       : row_stride(tensor.row_stride) {
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 byte = min(pattern.byte + i * pattern.byte_step, last_chunk<Chunk>(tensor));
+      const u32 byte = min(pattern.byte_of(i), last_chunk<Chunk>(tensor));
       pin_vgpr(offsets_[i] = (pattern.row + i * pattern.row_step) * row_stride + byte);
     }
   }
@@ -123,6 +127,7 @@ class ListedKv {
 template <class QK, int kBlockN>
 class PagedKv {
   using Chunk = typename QK::Chunk;
+  static_assert(sizeof(Chunk) >= 8, "it leaves out a pattern's gap, which smaller chunks have");
 
  public:
   static constexpr bool kPaged = true;

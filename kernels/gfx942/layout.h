@@ -64,10 +64,16 @@ struct Layout16x16 {
   // Element i of [row][tile] is key 16 tile + 4 quarter + i of the block.
   using Scores = MmaTile[kRowsPerLane][kKeyTiles];
 
-  // A panel is 16 keys by 16 chunks: what one wave loads of a block. In 16 bits a chunk has 8
-  // channels, or 4 if a panel would be wider than the head.
+  // A panel is 16 keys by 16 chunks: what one wave loads of a block. A chunk has 8 channels, or 4
+  // if a panel would be wider than the head.
   static constexpr int kChunkChannels = min(kChannelTiles, 8);
   using Chunk = Vector<u32, kChunkChannels / 2>;
+
+  // Where fragment i of K lies in a stage, when a row has kOfRow fragments and a panel kOfPanel.
+  template <int kOfRow, int kOfPanel>
+  DEVICE static int place_of_keys(int i) {
+    return (i / kOfRow + kKeyTiles * (i % kOfRow / kOfPanel)) * kOfPanel + i % kOfRow % kOfPanel;
+  }
 
   // Element i of [row][kChunkChannels * panel + c] is channel c of the lane's chunk 4 panel + i.
   using Outputs = MmaTile[kRowsPerLane][kChannelTiles];
@@ -110,5 +116,18 @@ struct Layout16x16 {
     }
   }
 };
+
+// A wave has as many queries as fit in 256 registers: each further 16 cut the LDS reads per MFMA.
+// A block has as many keys as fit in LDS twice, and in the registers that are left.
+template <int kDim>
+struct Tiling;
+template <>
+struct Tiling<64> : Layout16x16</*queries=*/64, /*keys=*/64, /*head dim of V=*/64> {};
+template <>
+struct Tiling<128> : Layout16x16<48, 64, 128> {};
+template <>
+struct Tiling<192> : Layout16x16<48, 32, 128> {};
+template <>
+struct Tiling<256> : Layout16x16<32, 32, 256> {};
 
 }  // namespace wavepair

@@ -26,7 +26,7 @@ class KvPrefetcher {
   // A softmax phase brings in the next block between these two. Loads that are a block further
   // ahead have longer to arrive, and let the writes end under the softmax, but they hold registers
   // through the matrix phase. Only kernels with small chunks have those to spare.
-  static constexpr bool kLoadsAhead = sizeof(Chunk) == 8;
+  static constexpr bool kLoadsAhead = sizeof(Chunk) <= 8;
   DEVICE void begin_phase() {
     if (kLoadsAhead) commit();
     load();

@@ -17,26 +17,29 @@ struct PvFp8 {
 
   // A step is two key tiles. A fragment is two channel tiles of V' by a step: the A operands of two
   // MFMAs.
-  static constexpr int kSteps = Layout::kKeyTiles / 2, kChannelPairs = Layout::kChannelTiles / 2;
-  static constexpr int kFragments = kSteps * kChannelPairs;
+  static constexpr int kSteps = Layout::kKeyTiles / 2, kPanelFragments = Layout::kChunkChannels / 2;
+  static constexpr int kFragments = kSteps * Layout::kChannelTiles / 2;
 
   using Probabilities = u32x2[kRows][kSteps];  // codes, in the order of the scores
 
-  // Lane l loads channels 8 (l % 16) + 0..7 of keys 4 (l / 16) + 0..3, and transposes them into a
-  // word for each channel. Its slot of fragment i is shared with the wave of the step's other tile:
+  // Lane l loads chunk l % 16 of keys 4 (l / 16) + 0..3, and transposes them into a word for each
+  // channel. Its slot of fragment i is shared with the wave of the step's other tile:
   //
   //   word      0     1     2         3
   //   channel   2 i   2 i   2 i + 1   2 i + 1
   //   key tile  even  odd   even      odd
-  using Chunk = u32x2;
+  using Chunk = Vector<u32, Layout::kChunkChannels / 4>;
   DEVICE static ChunkPattern load_pattern(const Lane& lane) {
-    return {.row = 4 * lane.quarter, .byte = 8 * lane.row, .row_step = 1, .byte_step = 0};
+    return {.row = 4 * lane.quarter,
+            .byte = u32(sizeof(Chunk)) * lane.row,
+            .row_step = 1,
+            .byte_step = 0};
   }
-  DEVICE static int first_byte(int key_tile) {
-    return key_tile / 2 * kChannelPairs * kFragmentBytes + key_tile % 2 * 4;
+  DEVICE static int first_byte(int panel) {
+    return panel / 2 * kPanelFragments * kFragmentBytes + panel % 2 * 4;
   }
   DEVICE static void write(const Chunk (&keys)[4], const auto& slots) {
-    UNROLL for (int i = 0; i < kChannelPairs; ++i) {
+    UNROLL for (int i = 0; i < kPanelFragments; ++i) {
       const auto halves = i % 2 ? high_halves : low_halves;
       const u32 first = halves(keys[0][i / 2], keys[1][i / 2]);
       const u32 second = halves(keys[2][i / 2], keys[3][i / 2]);
@@ -50,7 +53,8 @@ struct PvFp8 {
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 v, const Probabilities& p,
                           typename Layout::Outputs& o) {
-    const int step = i / kChannelPairs, channel = 2 * (i % kChannelPairs) + half;
+    const int step = i / kPanelFragments % kSteps, column = i / kPanelFragments / kSteps;
+    const int channel = column * Layout::kChunkChannels + 2 * (i % kPanelFragments) + half;
     UNROLL for (int row = 0; row < kRows; ++row) {
       o[row][channel] = mfma_16x16x32_fp8(v, p[row][step], o[row][channel]);
     }

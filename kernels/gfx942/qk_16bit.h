@@ -19,7 +19,8 @@ struct Qk16Bit {
   // A step is the 16 channels that one MFMA sums over, and a fragment two steps of a key tile.
   using Chunk = typename Layout::Chunk;
   static constexpr int kSteps = kHeadDim / 16, kChunkSteps = Layout::kChunkChannels / 4;
-  static constexpr int kFragments = Layout::kKeyTiles * kSteps / 2;
+  static constexpr int kFragments = Layout::kKeyTiles * kSteps / 2,
+                       kPanelFragments = 2 * kChunkSteps;
 
   struct Queries {
     Chunk chunks[Layout::kRowsPerLane][kSteps / kChunkSteps];
@@ -53,12 +54,8 @@ struct Qk16Bit {
   // The lane that loaded what this lane multiplies.
   DEVICE static u32 loading_lane(const Lane& lane) { return 4 * lane.row + lane.quarter; }
 
-  // Where fragment i lies in a stage. A head of 192 uses half of each panel of the second column.
-  DEVICE static int place(int i) {
-    const auto [tile, step] = locate(i);
-    return (tile + Layout::kKeyTiles * (step / kPanelSteps)) * kPanelFragments +
-           step % kPanelSteps / 2;
-  }
+  // A head of 192 uses half of each panel of the second column.
+  static constexpr auto place = Layout::template place_of_keys<kSteps / 2, kPanelFragments>;
 
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 k, const Queries& q, typename Layout::Scores& s) {
@@ -70,8 +67,6 @@ struct Qk16Bit {
   }
 
  private:
-  static constexpr int kPanelSteps = 4 * kChunkSteps, kPanelFragments = kPanelSteps / 2;
-
   struct Place {
     int tile;
     int step;

@@ -15,7 +15,8 @@ class Qk8Bit {
   static constexpr bool kInteger = Codes::kFormat == Format::kInt8;
   static constexpr int kRows = Layout::kRowsPerLane, kSteps = kDim / 32;
   static constexpr float kOrigin = kInteger ? Int8Format::kOrigin : 0;
-  static_assert(kDim <= Int8Format::kMostChannels, "a sum must stay in the origin's binade");
+  static_assert(!kInteger || kDim <= Int8Format::kMostChannels,
+                "a sum must stay in the origin's binade");
   using Row = QuantizedRow<Codes, kDim>;
 
  public:
@@ -69,21 +70,28 @@ class Qk8Bit {
     }
   }
 
-  // Lane l loads bytes 32 i + 8 (l % 4) + 0..7 of key l / 4, and two of those make a fragment's
-  // slot.
-  using Chunk = u32x2;
+  // Lane l loads bytes 32 i + 8 (l % 4) + 0..7 of key l / 4, as one chunk or as two. Two such runs
+  // make a fragment's slot.
+  using Chunk = Vector<u32, Layout::kChunkChannels / 4>;
+  static constexpr int kPanelFragments = sizeof(Chunk) / 4;
   DEVICE static ChunkPattern load_pattern(const Lane& lane) {
-    return {.row = lane.id / 4, .byte = 8 * (lane.id % 4), .row_step = 0, .byte_step = 32};
+    const u32 row = lane.id / 4, byte = 8 * (lane.id % 4);
+    if (sizeof(Chunk) == 4)
+      return {.row = row, .byte = byte, .row_step = 0, .byte_step = 4, .gap = 24};
+    return {.row = row, .byte = byte, .row_step = 0, .byte_step = 32};
   }
-  DEVICE static int first_byte(int key_tile) { return key_tile * kSteps / 2 * kFragmentBytes; }
+  DEVICE static int first_byte(int panel) { return panel * kPanelFragments * kFragmentBytes; }
   DEVICE static void write(const Chunk (&chunks)[4], const auto& slots) {
-    UNROLL for (int i = 0; i < 2; ++i) { slots[i] = concat(chunks[2 * i], chunks[2 * i + 1]); }
+    const auto word = [&](int n) { return chunks[n / kPanelFragments][n % kPanelFragments]; };
+    UNROLL for (int i = 0; i < kPanelFragments; ++i) {
+      slots[i] = {word(4 * i), word(4 * i + 1), word(4 * i + 2), word(4 * i + 3)};
+    }
   }
 
   // The lane that loaded what this lane multiplies.
   DEVICE static u32 loading_lane(const Lane& lane) { return 4 * lane.row + lane.quarter; }
 
-  DEVICE static int place(int fragment) { return fragment; }
+  static constexpr auto place = Layout::template place_of_keys<kSteps / 2, kPanelFragments>;
 
   // Multiplies `half` of fragment i, for every row tile.
   DEVICE static void mfma(int i, int half, u32x2 k, const Queries& q, typename Layout::Scores& s) {

@@ -36,7 +36,3 @@ struct Fp8Pv {
   ATTENTION_KERNEL(attention_##name##_exact, Fp8Pv<__VA_ARGS__, Exact>)              \
   PASS_KERNEL(quantize_##name##_bf16, QuantizeKv<__bf16, Fp8Pv<__VA_ARGS__, Exact>>) \
   PASS_KERNEL(quantize_##name##_fp16, QuantizeKv<_Float16, Fp8Pv<__VA_ARGS__, Exact>>)
-
-#define SMOOTHING_KERNELS(dim)                          \
-  PASS_KERNEL(smooth_##dim##_bf16, Smooth<__bf16, dim>) \
-  PASS_KERNEL(smooth_##dim##_fp16, Smooth<_Float16, dim>)

@@ -146,3 +146,7 @@ class Smooth {
 };
 
 }  // namespace wavepair
+
+#define SMOOTHING_KERNELS(dim)                          \
+  PASS_KERNEL(smooth_##dim##_bf16, Smooth<__bf16, dim>) \
+  PASS_KERNEL(smooth_##dim##_fp16, Smooth<_Float16, dim>)
