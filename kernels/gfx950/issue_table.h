@@ -80,8 +80,8 @@ constexpr IssueTable qk_issue_table(int mfmas, bool paged, bool listed, bool mic
              kLoad3, kNextWriteStage, kLocateScales, 0, kLocateV | kNextValueScale}};
   }
   if (paged) {
-    return {{0, kLocateBlock, kAdvanceKv, kFindEntries, kLookUpPages, kLoad0, kLoad1, kLoad2, kLoad3,
-             kLoadWideK, kNextWriteStage, kFindRows, kLocateV}};
+    return {{0, kLocateBlock, kAdvanceKv, kFindEntries, kLookUpPages, kLoad0, kLoad1, kLoad2,
+             kLoad3, kLoadWideK, kNextWriteStage, kFindRows, kLocateV}};
   }
   return {{0, kLocateBlock, kLoad0, 0, kLoad1, 0, kLoad2, 0, kLoad3, kLoadWideK,
            kNextWriteStage, kLocateScales, kAdvanceKv, kLocateV | kNextValueScale}};

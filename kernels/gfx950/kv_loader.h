@@ -177,7 +177,6 @@ class PagedKv {
         own_key_(lane_id() % kSubtileRows * kSubtileKeys + lane_id() / 4),
         origin_(u64(&kZeroRow) + (kMayBeNarrow ? 0 : bytes.variable(0))) {
     pin_vgpr(own_key_);
-    if (kMayBeNarrow) origin_ = pin_sgpr(origin_);
     if (!kMayBeNarrow) pin_vgpr(origin_);
   }
 
@@ -195,14 +194,12 @@ class PagedKv {
   DEVICE void receive_pages() { pin_vgpr(page_); }
 
   DEVICE void locate(const Cursor& cursor) {
-    PagedSequence sequence = cursor.sequence;
-    if (kMayBeNarrow) sequence.head = pin_sgpr(sequence.head + origin_);  // spares the vector port
-    const u64 row = pool_.row(sequence, page_, byte_in_page_), origin = kMayBeNarrow ? 0 : origin_;
+    const u64 row = pool_.row(cursor.sequence, page_, byte_in_page_);
     if constexpr (kSubtileRows == 1) {
-      addresses_[0] = row + origin;
+      addresses_[0] = row + origin_;
     } else {
-      addresses_[0] = quad_broadcast<0>(row) + origin;
-      addresses_[1] = quad_broadcast<1>(row) + origin;
+      addresses_[0] = quad_broadcast<0>(row) + origin_;
+      addresses_[1] = quad_broadcast<1>(row) + origin_;
     }
     UNROLL for (u64& address : addresses_) pin_vgpr(address);
   }

@@ -25,10 +25,8 @@ class QueryLoader {
   RawRow<kHeadDim> raw;
 
   DEVICE QueryLoader(bool is_fp8, const Tensor& q, const Lane& lane)
-      : is_fp8_(is_fp8),
-        row_bytes_(q.row_bytes),
-        offset_(lane.row * q.row_stride + run() * lane.half) {
-    pin_vgpr(offset_);
+      : is_fp8_(is_fp8), row_bytes_(q.row_bytes), row_stride_(q.row_stride) {
+    if (kEarlyLoads) pin_vgpr(offset_ = offset_of(lane));
   }
 
   DEVICE u32 early_batches() const { return is_fp8_ ? min(kBatches / 2, kMostEarly) : kMostEarly; }
@@ -37,7 +35,8 @@ class QueryLoader {
 
   DEVICE void load(int batch) {
     if (is_fp8_ && batch >= kBatches / 2) return;
-    pin_vgpr(offset_);  // or every load's offset would hold a register
+    if (!kEarlyLoads) offset_ = offset_of(Lane());  // that loop cannot spare even this register
+    pin_vgpr(offset_);                              // or every load's offset would hold a register
     const u32 half_byte = kMayBeNarrow ? run() * Lane().half : 0;
     UNROLL for (int i = batch * kBatchLoads; i < (batch + 1) * kBatchLoads; ++i) {
       const u32 byte = i / 2 * 64 + i % 2 * (48 - run());
@@ -63,9 +62,13 @@ class QueryLoader {
   static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
 
   DEVICE u32 run() const { return !kMayBeNarrow && is_fp8_ ? 16 : 32; }
+  DEVICE u32 offset_of(const Lane& lane) const {
+    return lane.row * row_stride_ + run() * lane.half;
+  }
 
   bool is_fp8_;
   u32 row_bytes_;
+  u32 row_stride_;
   u32 offset_;
   BufferResource rows_{0, 0};
 };
