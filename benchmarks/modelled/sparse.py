@@ -17,7 +17,7 @@ from modelled.problem import WHOLE, Inputs, Job, Problem, Step, Tile
 from wavepair.core import sparse_method
 from wavepair.paths.hip.runtime import Launch
 from wavepair.paths.hip.sparse import SparsePlan
-from wavepair.paths.hip.sparse.geometry import RADIX_STEPS, Geometry
+from wavepair.paths.hip.sparse.geometry import RADIX_STEPS, TREE_FEATURES, Geometry
 
 name = "wavepair, sparse"
 why_not = ours.why_not
@@ -133,7 +133,7 @@ class _Workspace:
         errors = torch.empty(queries.units, geometry.list_words).log_normal_(
             0, 6, generator=self._random
         )
-        keys = errors.view(torch.int32) | -(1 << 31)
+        keys = errors.bfloat16().float().view(torch.int32) | -(1 << 31)
         keys[:, : geometry.mean_blocks] = 0
         self.words("blocks", queries.heads, *keys.shape)[:] = keys
         return keys[:, geometry.mean_blocks :]
@@ -146,15 +146,15 @@ class _Workspace:
     def _fill_features(self) -> None:
         self._fill_orders()
         for side in self._geometry.queries, self._geometry.keys:
-            features = torch.randn(side.tokens, sparse_method.FEATURES, generator=self._random)
+            features = torch.randn(side.tokens, TREE_FEATURES, generator=self._random)
             words = features.bfloat16().view(torch.int32)
             self.words(f"{side.name}_features", side.heads, *words.shape)[:] = words
             norms = features.square().sum(1, keepdim=True).view(torch.int32) | -(1 << 31)
-            self.words(f"{side.name}_ranked", side.heads, side.tokens, 2)[:] = norms
+            self.words(f"{side.name}_ranked", side.heads, side.tokens, 1)[:] = norms
 
     def _fill_search(self) -> None:
         geometry, keys = self._geometry, self.fill_errors().flatten()
         cut = keys.kthvalue(math.ceil((1 - self._density) * len(keys))).values
-        prefixes = [(cut >> shift << shift, 1) for shift in range(24, -8, -8)]
+        prefixes = [(cut >> shift << shift, 1) for shift in (24, 16)]
         self.words("searches", RADIX_STEPS, 2)[:] = torch.tensor(prefixes)
         self.words("counts", geometry.tiles)[:] = list_lengths(geometry, self._density)

@@ -19,7 +19,8 @@ class Basis {
   DEVICE static void run(const SparseParams& params) {
     const auto own = HeadOfTokens::of_workgroup();
     const u32 sequence = own.sequence(), head = own.head();
-    const auto basis = (Global<Half>*)own.tokens.basis + own.number * (kFeatures + 1) * kHeadDim;
+    const auto basis =
+        (Global<Half>*)own.tokens.basis + u64(own.number) * (kFeatures + 1) * kHeadDim;
     Basis self;
 
     // A softmax ignores the mean key, but the mean query tells keys apart.

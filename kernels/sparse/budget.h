@@ -53,7 +53,7 @@ struct Share {
 DEVICE RadixSearch search_of(const SparseParams& params, u32 sequence) {
   if (params.step == 0) return {{0, params.budget}};
   const auto words =
-      (Constant<u32>*)params.searches + 2 * (sequence * kRadixSteps + params.step - 1);
+      (Constant<u32>*)params.searches + 2 * (sequence * kBudgetSteps + params.step - 1);
   return {{words[0], words[1]}};
 }
 
@@ -98,8 +98,8 @@ struct Narrow {
     RadixSearch search = search_of(params, sequence);
     search.narrow(counts, params.step);
     if (thread_id()) return;
-    ((Global<u32x2>*)params.searches)[sequence * kRadixSteps + params.step] = {search.key,
-                                                                               search.ties};
+    ((Global<u32x2>*)params.searches)[sequence * kBudgetSteps + params.step] = {search.key,
+                                                                                search.ties};
   }
 };
 

@@ -21,7 +21,7 @@ namespace wavepair {
 // means in LDS.
 template <class Half, int kHeadDim>
 class Errors {
-  static constexpr int kWaves = 4, kRowTiles = 4, kGroups = kHeadDim / 32;
+  static constexpr int kWaves = 8, kRowTiles = 4, kGroups = kHeadDim / 32;
   static constexpr int kStages = 2, kStepBlocks = 16 * kStages;
 
  public:
@@ -68,7 +68,7 @@ class Errors {
         u32 word = bit_cast<u32>(error);
         if (first + stride >= queries.unit) {
           error = __builtin_fminf(fmax(error, 0), __FLT_MAX__);  // NaN counts as 0
-          word = block == 0 || block >= whole ? kAlwaysExact : rank_key(error);
+          word = block == 0 || block >= whole ? kAlwaysExact : rank_key(error) & kErrorBits;
         }
         if (lane.id < kStepBlocks && block < stored) ((Global<u32>*)row)[block] = word;
       };
@@ -98,16 +98,23 @@ class Errors {
       const auto row = (const Global<u32x4>*)(head + token * q.row_stride);
       UNROLL for (int i = 0; i < kGroups; ++i) rows_[n][i] = row[4 * i + lane_.quarter];
     }
+  }
+
+  DEVICE void square_rows(float factor) {
+    UNROLL for (auto& row : rows_) UNROLL for (u32x4& each : row) pin_vgpr(each);
     UNROLL for (int n = 0; n < kRowTiles; ++n) {
       UNROLL for (int i = 0; i < kGroups; ++i) {
-        const f32x8 x = widen<Half>(rows_[n][i]) * scale_, square = x * x * (0.25f / kLog2E);
+        const f32x8 x = widen<Half>(rows_[n][i]) * scale_,
+                    square = x * x * (factor * 0.25f / kLog2E);
         squares_[n][i] = as_operand(square.lo, square.hi);
+        pin_vgpr(squares_[n][i]);
+        sched_barrier();
       }
     }
   }
 
   DEVICE static auto& in_lds(u32 buffer) {
-    __attribute__((shared)) static u32x4 operands[2][2 * kStages][kWaves][kLanes];
+    __attribute__((shared)) static u32x4 operands[2][2 * kStages * kGroups][kLanes];
     return operands[buffer];
   }
 
@@ -116,14 +123,17 @@ class Errors {
   // `visit` pins its results, and the stage outlives them, in place of a `hold`.
   DEVICE void for_each_stage(u64 means, u64 variances, u32 whole, u32 end, auto before, auto visit,
                              auto after) {
-    static_assert(kGroups <= kWaves, "each wave loads at most one group of channels");
-    const u32 wave = wave_id(), bytes = wave < kGroups ? whole * 2 * kHeadDim : 0;
-    const BufferResource sources[2] = {{means, bytes}, {variances, bytes}};
-    const u32 offset = lane_.row * 2 * kHeadDim + wave * 64 + lane_.quarter * 16;
-    u32x4 next[2 * kStages];
+    // Operand i of a step is of stage i / 2 / kGroups: of its means if i is even, else its
+    // variances.
+    constexpr int kLoads = 2 * kStages * kGroups / kWaves;
+    const u32 wave = wave_id();
+    const BufferResource source(wave % 2 ? variances : means, whole * 2 * kHeadDim);
+    const u32 offset = lane_.row * 2 * kHeadDim + lane_.quarter * 16;
+    u32x4 next[kLoads];
     const auto prefetch = [&](u32 block) {
-      UNROLL for (int i = 0; i < 2 * kStages; ++i) {
-        next[i] = sources[i % 2].template load<u32x4>(offset + (block + i / 2 * 16) * 2 * kHeadDim);
+      UNROLL for (u32 i = 0; i < kLoads; ++i) {
+        const u32 part = (i * kWaves + wave) / 2, first = block + part / kGroups * 16;
+        next[i] = source.load<u32x4>(offset + (first * 2 * kHeadDim + part % kGroups * 64));
       }
     };
     prefetch(0);
@@ -132,15 +142,15 @@ class Errors {
 #pragma nounroll
     for (u32 block = 0; block < end; block += kStepBlocks) {
       auto& stages = in_lds(block / kStepBlocks % 2);
-      UNROLL for (int i = 0; i < 2 * kStages; ++i) stages[i][wave][lane_.id] = next[i];
+      UNROLL for (int i = 0; i < kLoads; ++i) stages[i * kWaves + wave][lane_.id] = next[i];
       prefetch(block + kStepBlocks);
       before(block);
       barrier();
       UNROLL for (int n = 0; n < kStages; ++n) {
         Stage stage;
         UNROLL for (int i = 0; i < kGroups; ++i) {
-          stage.means[i] = stages[2 * n][i][lane_.id];
-          stage.variances[i] = stages[2 * n + 1][i][lane_.id];
+          stage.means[i] = stages[2 * (n * kGroups + i)][lane_.id];
+          stage.variances[i] = stages[2 * (n * kGroups + i) + 1][lane_.id];
         }
         visit(block, n, stage);
         UNROLL for (u32x4 operand : stage.means) keep_alive(operand);
@@ -156,38 +166,58 @@ class Errors {
     return fma(mean, scale_, med3(spread, 0.0f, 2 * kLog2E * kMaxGap));
   }
 
-  // Here a lane has one row of each row tile, and four blocks.
+  // Here a lane has one row of each row tile, and four blocks. Its sums have an origin of their
+  // own, which moves only where they could overflow.
   DEVICE void find_denominators(u64 means, u64 variances, u32 whole, QueryGather<kHeadDim> gather) {
-    float largest[kRowTiles], sums[kRowTiles];
-    UNROLL for (int n = 0; n < kRowTiles; ++n) largest[n] = kLowestFloat, sums[n] = 0;
+    const float scale = scale_ / 2, per_scale = reciprocal(scale);
+    float shifts[kRowTiles] = {}, sums[kRowTiles] = {};
+    f32x4 origins[kRowTiles] = {};
+    square_rows(0.5f);
     const auto visit = [&](u32 block, u32 index, const Stage& stage) {
-      f32x4 hidden;
-      UNROLL for (u32 i = 0; i < 4; ++i) {
-        hidden[i] = block + 16 * index + 4 * lane_.quarter + i < whole ? 0 : -kInfinity;
+      const u32 first = block + 16 * index;
+      if (UNLIKELY(first + 16 > whole)) {
+        UNROLL for (u32 i = 0; i < 4 * kRowTiles; ++i) {
+          if (first + 4 * lane_.quarter + i % 4 >= whole) origins[i / 4][i % 4] = -kInfinity;
+        }
+        UNROLL for (f32x4& each : origins) pin_vgpr(each);
       }
-      UNROLL for (int n = 0; n < kRowTiles; ++n) {
-        f32x4 x = hidden, spread = 0;
+      const auto scores = [&](int n) {
+        f32x4 x = origins[n], spread = 0;
         UNROLL for (int i = 0; i < kGroups; ++i) {
           x = unheld_mma<Half>(stage.means[i], rows_[n][i], x);
           spread = unheld_mma(stage.variances[i], squares_[n][i], spread);
         }
-        UNROLL for (int i = 0; i < 4; ++i) x[i] = score(x[i], spread[i]);
-        const float top = fmax(fmax(fmax(x[0], x[1]), fmax(x[2], x[3])), largest[n]);
-        const float origin = -0.5f * top;
-        sums[n] *= exp2(fma(largest[n], 0.5f, origin));
-        UNROLL for (int i = 0; i < 4; ++i) sums[n] += exp2(fma(x[i], 0.5f, origin));
-        largest[n] = top;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          x[i] = fma(x[i], scale, med3(spread[i], 0.0f, kLog2E * kMaxGap));
+        }
+        return x;
+      };
+      const auto add_up = [](f32x4 x) { return exp2(x[0]) + exp2(x[1]) + exp2(x[2]) + exp2(x[3]); };
+      float parts[kRowTiles], largest = 0;
+      UNROLL for (int n = 0; n < kRowTiles; ++n) {
+        parts[n] = add_up(scores(n)), largest = fmax(largest, parts[n]);
       }
-      UNROLL for (float& sum : sums) pin_vgpr(sum);
+      if (UNLIKELY((first == 0) | any_lane(largest > 0x1p64f))) {
+        UNROLL for (int n = 0; n < kRowTiles; ++n) {
+          pin_vgpr(rows_[n][0]), pin_vgpr(squares_[n][0]);  // or the scores would hold registers
+          const f32x4 x = scores(n);
+          float top = fmax(fmax(x[0], x[1]), fmax(x[2], x[3]));
+          top = top > (first ? 0 : -kInfinity) ? top : 0;
+          sums[n] *= exp2(-fmax(top, 0));
+          shifts[n] += top, origins[n] -= top * per_scale, parts[n] = add_up(x - top);
+          sched_barrier();
+        }
+      }
+      UNROLL for (int n = 0; n < kRowTiles; ++n) pin_vgpr(sums[n] += parts[n]);
     };
     for_each_stage(
         means, variances, whole, whole, [&](u32) { gather.load(); }, visit,
         [&](u32) { gather.store(); });
     gather.finish();
+    square_rows(1);
     UNROLL for (int n = 0; n < kRowTiles; ++n) {
-      const float top = butterfly<16, 32>(largest[n], fmax);
-      const float sum = butterfly<16, 32>(sums[n] * exp2(0.5f * (largest[n] - top)), add);
-      const float origin = -fma(log2(sum), 2, top) * reciprocal(scale_);
+      const float own = log2(sums[n]) + shifts[n], top = butterfly<16, 32>(own, fmax);
+      const float origin = -(log2(butterfly<16, 32>(exp2(own - top), add)) + top) * per_scale;
 
       // Padding and NaN rows count for nothing.
       const bool counts = exists_[n] && __builtin_isfinite(origin);

@@ -25,7 +25,7 @@ class Features {
         row[i] = ((const Global<u32x4>*)address)[4 * i + lane.quarter];
       }
     };
-    const u64 basis = tokens.basis + own.number * (kFeatures + 1) * 2 * kHeadDim;
+    const u64 basis = tokens.basis + u64(own.number) * (kFeatures + 1) * 2 * kHeadDim;
     u32x4 columns[kTiles][kGroups], mean[kGroups];
     UNROLL for (u32 i = 0; i < kTiles; ++i) {
       const u32 feature = i / 2 * 32 + Transpose<>::value_of(i % 2, lane.row);
@@ -57,13 +57,10 @@ class Features {
             fma(f[i / 4][i % 4], f[i / 4][i % 4], norm);
         norm = butterfly<16, 32>(norm, add);
         if (token >= end) continue;
-        const auto features = own.part<u32x4>(tokens.features, kFeatures / 8);
-        UNROLL for (int i = 0; i < kTiles; i += 2) {
-          features[token * (kFeatures / 8) + 2 * i + lane.quarter] = as_operand(f[i], f[i + 1]);
-        }
+        own.part<u32x4>(tokens.features, 4)[4 * token + lane.quarter] = as_operand(f[0], f[1]);
         if (lane.quarter) continue;
         own.part<u32>(tokens.order)[token] = token;
-        if (own.is_keys) own.part<u32x2>(tokens.ranked)[token] = {rank_key(norm), token};
+        if (own.is_keys) own.part<u32>(tokens.ranked)[token] = min(rank_key(norm), ~1u);
       }
     }
   }

@@ -17,7 +17,7 @@ struct Lists {
     // The last histograms say how many ties lie in earlier shares.
     const auto histograms =
         (const Global<Histogram>*)params.histograms + share.sequence * params.shares;
-    const u32 bin = RadixSearch::bin(cut.key, kRadixSteps - 1);
+    const u32 bin = RadixSearch::bin(cut.key, kBudgetSteps - 1);
     u32 tied = 0;
     for_each([&](u32 i) { return histograms[i].bins[bin]; }, 0, share.number,
              [&](u32, u32 count) { tied += count; });

@@ -102,6 +102,16 @@ class Transpose {
     return as_operand(mma<Half>(first, picks_[half]), mma<Half>(second, picks_[half]));
   }
 
+  // Half 0 and half 1.
+  DEVICE void both(u32x4 first, u32x4 second, u32x4 (&halves)[2]) const {
+    f32x4 results[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      results[i] = unheld_mma<Half>(i % 2 ? second : first, picks_[i / 2]);
+    }
+    hold(results, first, second, picks_);
+    halves[0] = as_operand(results[0], results[1]), halves[1] = as_operand(results[2], results[3]);
+  }
+
  private:
   u32x4 picks_[2];
 };

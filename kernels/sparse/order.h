@@ -1,227 +1,181 @@
-// The passes that order tokens by similarity: one level of the tree at a time, a workgroup for each
-// group. A group is halved across the direction that 2-means finds in a sample of it.
+// The passes that order tokens by similarity. A workgroup takes a group of the tree, reads its
+// features once, and halves it several times.
 #pragma once
 
-#include "sparse/params.h"
+#include "sparse/subtree.h"
 
 #include "isa/memory.h"
-#include "sparse/mma.h"
-#include "sparse/radix.h"
 
 namespace wavepair {
 
-// Writes the n ranked tokens to `order`, the top k first. Each side keeps its order.
-template <int kWaves>
-DEVICE void partition(const auto* ranked, u32 n, u32 k, Global<u32>* order) {
-  __attribute__((shared)) static Histogram histogram;
-  const auto key_at = [&](u32 i) { return u32(ranked[i].x); };
-  const Team<kWaves> team(n);
-  Cut cut = radix_top_k<kWaves>(key_at, n, k, histogram);
-  u32 taken = team.skip_earlier_waves(cut, key_at);
-  const auto item_at = [&](u32 i) -> u32x2 { return ranked[i]; };
-  for_each<Team<kWaves>::kDepth>(item_at, team.first, team.end, [&](u32 i, u32x2 item) {
-    const bool takes = cut.takes(item[0]);
-    const u32 ahead = taken + lanes_below(ballot(takes));
-    if (i < team.end) order[takes ? ahead : k + i - ahead] = item[1];
-    taken += count_lanes(ballot(takes));
-  });
+DEVICE Group group_of(const HeadOfTokens& own) {
+  const Tokens& tokens = own.tokens;
+  const Group all = {tokens.outliers, tokens.x.rows, tokens.unit,
+                     tokens.units - (tokens.outliers > 0)};
+  return all.below(tokens.level, own.index);
 }
 
-// The keys that lie farthest from their mean become block 0. Features has ranked them.
-struct Outliers {
-  static constexpr int kWaves = 16;
-  static constexpr KernelInfo kInfo = sparse_info(kWaves);
+// For a group that fits in LDS. A lone wave is best, if there is room for one on every SIMD.
+struct HalveSmall {
+  static constexpr u32 kMostTokens = 384;
+  static constexpr int kWaves = 4 * sizeof(Subtree<1, kMostTokens>) <= kLdsBytes ? 1 : 4;
+  static constexpr KernelInfo kInfo = sparse_info(kWaves, 0, kMostTokens);
 
-  DEVICE static void run(const SparseParams& params) {
-    const HeadOfTokens own{params.keys, true, workgroup_id(), 0};
-    partition<kWaves>(own.part<u32x2>(params.keys.ranked), params.keys.x.rows, params.keys.unit,
-                      own.part<u32>(params.keys.order));
+  DEVICE static void run(const SparseParams&) {
+    __attribute__((shared)) static Subtree<kWaves, kMostTokens> tree;
+    const auto own = HeadOfTokens::of_workgroup();
+    const Group group = group_of(own), root = group.from_zero();
+    const auto order = own.part<u32>(own.tokens.order) + group.first;
+    tree.load(own.part<u32x4>(own.tokens.features, 4), root.end,
+              [&](u32 place) { return order[place]; });
+#pragma nounroll
+    for (u32 level = 0; level < own.tokens.levels; ++level) {
+#pragma nounroll
+      for (u32 i = Team<kWaves>::wave() % (1 << level); i < 1u << level; i += kWaves) {
+        const Group part = root.below(level, i);
+        if (kWaves == 1 && part.units < 2) break;
+        tree.halve(root, level, i, part.units < 2 ? Ruler{} : tree.find_ruler(part));
+      }
+    }
+    if (Team<kWaves>::wave()) return;
+
+    // All are read before any is written.
+    for_each<kMostTokens / kLanes>([&](u32 place) { return order[tree.order[place]]; }, 0, root.end,
+                                   [&](u32 place, u32 token) {
+                                     if (place < root.end) order[place] = token;
+                                   });
   }
 };
 
-// Many waves suit a large group, and one spares a small group every barrier. A kernel with a
-// kMostTokens ranks them in LDS.
-template <int kWaves, int kSamples, int kMostTokens = 0>
-class Halve {
-  static constexpr int kRounds = 5, kGroups = kFeatures / 32, kTiles = kSamples / kWaves / 16;
-  static_assert(kFeatures == kLanes, "each lane sums one feature");
+// For any group, and up to four levels. The tree of a sample gives all their rulers, and one matrix
+// product then gives a token its key by each, since it is not yet known which it will need.
+class HalveLarge {
+  static constexpr int kWaves = 8, kNodes = 2 * kWaves, kSamples = 768;
+  using Sample = Subtree<kWaves, kSamples>;
 
  public:
-  static constexpr KernelInfo kInfo = sparse_info(kWaves, 0, kMostTokens);
+  static constexpr KernelInfo kInfo = sparse_info(kWaves);
 
-  DEVICE static void run(const SparseParams& params) {
+  DEVICE static void run(const SparseParams&) {
+    __attribute__((shared)) static Sample tree;
     const auto own = HeadOfTokens::of_workgroup();
-    const Tokens& tokens = own.tokens;
-    u32 first = tokens.outliers, units = tokens.units - (first > 0);
-    for (u32 bit = params.level; bit-- > 0;) {
-      const u32 earlier = (units + 1) / 2, is_later = own.index >> bit & 1;
-      first += is_later * earlier * tokens.unit;
-      units = is_later ? units - earlier : earlier;
-    }
-    if (units < 2) return;
-
-    const u32 n = min(units * tokens.unit, tokens.x.rows - first);
-    const auto order = own.part<u32>(tokens.order) + first;
-    const Halve self(own.part<u32x4>(tokens.features, kFeatures / 8));
-    const auto halve = [&](auto* ranked) {
-      self.rank(order, n, self.direction(order, n), ranked);
-      global_barrier();
-      partition<kWaves>(ranked, n, (units + 1) / 2 * tokens.unit, order);
-    };
-    if constexpr (kMostTokens > 0) {
-      __attribute__((shared)) static u32x2 in_lds[kMostTokens];
-      halve(in_lds);
-    } else {
-      halve(own.part<u32x2>(tokens.ranked) + first);
+    const Group group = group_of(own);
+    const HalveLarge self(own, group);
+    self.write_keys(self.ruler_of_lane(tree));
+    global_barrier();
+#pragma nounroll
+    for (u32 level = 0; level < self.levels_; ++level) {
+      const u32 index = wave_id() % (1 << level);
+      self.halve({group.from_zero(), level, index, self.ranked_, tree.histograms},
+                 level + 1 == self.levels_);
     }
   }
 
  private:
-  struct Row {
-    u32x4 groups[kGroups];
-  };
+  DEVICE HalveLarge(const HeadOfTokens& own, const Group& group)
+      : n_(group.size()),
+        levels_(own.tokens.levels),
+        key_stride_(ceil_div(n_, kLanes) * kLanes),
+        features_(own.part<u32x4>(own.tokens.features, 4)),
+        order_(own.part<u32>(own.tokens.order) + group.first),
+        ranked_(own.part<u32>(own.tokens.ranked) + group.first),
+        tokens_(own.part<u32>(own.tokens.earlier_order) + group.first),
+        keys_((Global<unsigned char>*)own.tokens.node_keys +
+              (u64(own.number) * own.tokens.units * group.unit + group.first) * kNodes) {}
 
-  DEVICE explicit Halve(const Global<u32x4>* features) : features_(features) {}
-
-  DEVICE Row load(u32 token) const {
-    Row row;
-    UNROLL for (u32 i = 0; i < kGroups; ++i) {
-      const u32 offset = token * 2 * kFeatures + 16 * lane_.quarter;
-      row.groups[i] = ((const Global<u32x4>*)(u64(features_) + offset))[4 * i];
-    }
-    return row;
-  }
-
-  // A `hold` must follow.
-  DEVICE static f32x4 dot(const Row& a, const Row& b, f32x4 sum = 0) {
-    UNROLL for (int i = 0; i < kGroups; ++i) sum = unheld_mma(a.groups[i], b.groups[i], sum);
-    return sum;
-  }
-
-  // Over the sample: the sum of the lane's feature times each token's sign, and that of the signs.
-  DEVICE f32x2 signed_sums(const u32x4 (&turned)[kTiles / 2][2 * kGroups],
-                           const u32x4 (&signs)[kTiles / 2], u32 round) const {
-    const u32x4 ones = kTwoOnes;
-    f32x4 own[2 * kGroups + 1] = {};
-    UNROLL for (int i = 0; i < kTiles / 2; ++i) {
-      UNROLL for (int j = 0; j <= 2 * kGroups; ++j) {
-        own[j] = unheld_mma(j < 2 * kGroups ? turned[i][j] : ones, signs[i], own[j]);
-      }
-    }
-    hold(own, turned, signs, ones);
-
-    __attribute__((shared)) static f32x4 shared[2][kWaves][kFeatures / 4 + 8];
-    auto& sums = shared[round % 2];
-    if (lane_.row == 0) {
-      UNROLL for (int j = 0; j <= 2 * kGroups; ++j) {
-        sums[Team<kWaves>::wave()][j / 2 * 8 + 2 * lane_.quarter + j % 2] = own[j];
-      }
-    }
-    Team<kWaves>::sync();
-    f32x2 all = 0;
-    UNROLL for (const auto& each : sums) {
-      all += {((const float*)each)[lane_.id], ((const float*)each)[kFeatures]};
-    }
-    return all;
-  }
-
-  // From each lane's feature, truncated to bf16.
-  DEVICE Row as_row(float feature) const {
-    __attribute__((shared)) static u32x4 shared[kWaves][kFeatures / 8];
-    auto& own = shared[Team<kWaves>::wave()];
-    sync_lanes();
-    ((unsigned short*)own)[lane_.id] = bit_cast<u32>(feature) >> 16;
-    sync_lanes();
-    Row row;
-    UNROLL for (int i = 0; i < kGroups; ++i) row.groups[i] = own[4 * i + lane_.quarter];
-    return row;
-  }
-
-  // It starts from the earlier and the later half, so order in time is a first guess.
-  DEVICE Row direction(const Global<u32>* order, u32 n) const {
-    const u32 first = Team<kWaves>::wave() * 16 * kTiles;
-    u32 tokens[kTiles];
-    UNROLL for (u32 i = 0; i < kTiles; ++i) {
-      tokens[i] = order[sample_of<kSamples>(first + 16 * i + lane_.row, n)];
-    }
-    Row sample[kTiles];
-    UNROLL for (int i = 0; i < kTiles; ++i) sample[i] = load(tokens[i]);
-    const Transpose<> transpose(lane_);
-    u32x4 turned[kTiles / 2][2 * kGroups], signs[kTiles / 2];
-    UNROLL for (int i = 0; i < kTiles / 2; ++i) {
-      UNROLL for (int j = 0; j < 2 * kGroups; ++j) {
-        turned[i][j] =
-            transpose.of(sample[2 * i].groups[j / 2], sample[2 * i + 1].groups[j / 2], j % 2);
-      }
-      signs[i] = kTwoOnes;
-    }
-
-    const float minus_mean = signed_sums(turned, signs, 1)[0] / -kSamples;
-    const Row center = as_row(minus_mean);
-    UNROLL for (u32 i = 0; i < kTiles / 2; ++i) {
-      if (first + 32 * i < kSamples / 2) signs[i] |= kTwoSignBits;
-    }
+  // That of node `row`.
+  DEVICE Ruler ruler_of_lane(Sample& tree) const {
+    __attribute__((shared)) static u32x4 directions[kNodes][4];
+    __attribute__((shared)) static f32x2 lines[kNodes];
+    const auto ruler = [&](u32 node) {
+      return Ruler{directions[node][lane_id() / 16], lines[node][0], lines[node][1]};
+    };
+    const Group root = {0, kSamples, kSamples / kNodes, kNodes};
+    tree.load(features_, kSamples, [&](u32 i) { return order_[sample_of<kSamples>(i, n_)]; });
 #pragma nounroll
-    for (u32 round = 0;; ++round) {
-      const f32x2 sums = signed_sums(turned, signs, round);
-      const Row w = as_row(fma(minus_mean, sums[1], sums[0]));
-      if (round == kRounds) return w;
-      const f32x4 origin = dot(center, w);
-      f32x4 sides[kTiles];
-      UNROLL for (int i = 0; i < kTiles; ++i) sides[i] = dot(sample[i], w, origin);
-      hold(sides, sample, center, w);
-      UNROLL for (int i = 0; i < kTiles / 2; ++i) {
-        signs[i] = (as_operand(sides[2 * i], sides[2 * i + 1]) & kTwoSignBits) | kTwoOnes;
+    for (u32 level = 0; level < levels_; ++level) {
+      const u32 index = wave_id() % (1 << level), node = 1 << level | index;
+      if (index == wave_id()) {
+        const Ruler found = tree.find_ruler(root.below(level, index));
+        if (lane_id() % 16 == 0) directions[node][lane_id() / 16] = found.direction;
+        if (lane_id() == 0) lines[node] = {found.slope, found.offset};
       }
+      barrier();
+      if (level + 1 < levels_) tree.halve(root, level, index, ruler(node));
     }
+    return ruler(has_node(lane_id() % 16) ? lane_id() % 16 : 1);
   }
 
-  // The lowest projections rank first.
-  DEVICE void rank(const Global<u32>* order, u32 n, const Row& w, auto* ranked) const {
+  DEVICE bool has_node(u32 node) const { return node && node < 1u << levels_; }
+
+  // From here on `order_` holds places, at which `tokens_` and `keys_` are read.
+  DEVICE void write_keys(const Ruler& ruler) const {
     constexpr int kDepth = 2;
-    const Team<kWaves> team(n);
-    const BufferResource tokens(u64(order), 4 * team.end);
-    u32x4 next[kDepth];
+    const MmaLane lane;
+    const Team<kWaves> team(n_);
+    const auto keys = keys_ + lane.row * key_stride_ + 16 * lane.quarter;
+    const BufferResource order(u64(order_), 4 * team.end);
+    u32 next[kDepth];
     const auto load_tokens = [&](u32 start) {
-      UNROLL for (int i = 0; i < kDepth; ++i) {
-        next[i] = tokens.load<u32x4>(4 * (start + i * kLanes + 4 * lane_.row));
-      }
+      UNROLL for (int i = 0; i < kDepth; ++i) next[i] =
+          order.load<u32>(4 * (start + i * kLanes + lane.id));
     };
     load_tokens(team.first);
-    UNROLL for (u32x4& each : next) pin_vgpr(each);
+    UNROLL for (u32& token : next) pin_vgpr(token);
     for (u32 start = team.first; start < team.end; start += kDepth * kLanes) {
-      Row rows[kDepth][4];
-      u32 own_token[kDepth];
-      u32x4 now[kDepth];
-      UNROLL for (int i = 0; i < kDepth; ++i) now[i] = next[i];
+      u32 tokens[kDepth];
+      u32x4 rows[kDepth][4];
+      UNROLL for (int i = 0; i < kDepth; ++i) tokens[i] = next[i];
       load_tokens(start + kDepth * kLanes);
-      sched_barrier();
-      UNROLL for (int i = 0; i < kDepth; ++i) {
-        UNROLL for (u32 j = 0; j < 4; ++j) {
-          rows[i][j] = load(now[i][j]);
-          if (j == 0 || j == lane_.quarter) own_token[i] = now[i][j];
-        }
+      // So that a lane's results are those of 16 consecutive places.
+      UNROLL for (int i = 0; i < 4 * kDepth; ++i) {
+        const u32 token = bpermute(tokens[i / 4], lane.row / 4 * 16 + i % 4 * 4 + lane.row % 4);
+        rows[i / 4][i % 4] = features_[4 * token + lane.quarter];
       }
       sched_barrier();
+      u32x4 words[kDepth] = {};
       UNROLL for (int i = 0; i < kDepth; ++i) {
         f32x4 projections[4];
-        UNROLL for (u32 j = 0; j < 4; ++j) projections[j] = dot(w, rows[i][j]);
-        hold(projections, w, rows[i]);
-        float own = 0;
-        UNROLL for (u32 j = 0; j < 4; ++j) {
-          const float projection = any_element(projections[j]);
-          own = j == lane_.quarter ? projection : own;
+        UNROLL for (int j = 0; j < 4; ++j) projections[j] = unheld_mma(rows[i][j], ruler.direction);
+        hold(projections, rows[i], ruler.direction);
+        UNROLL for (int j = 0; j < 16; ++j) {
+          words[i][j / 4] = ruler.key(projections[j / 4][j % 4], j % 4, words[i][j / 4]);
         }
-        pin_vgpr(next[i]);  // or the wait for it would also be one for the store
-        const u32 place = start + i * kLanes + 4 * lane_.row + lane_.quarter;
-        if (place < team.end) ranked[place] = {rank_key(-own), own_token[i]};
+      }
+      UNROLL for (u32& token : next) pin_vgpr(token);  // or its wait would include the stores
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        const u32 first = start + i * kLanes, place = first + lane.id;
+        if (first < team.end && has_node(lane.row)) *(Global<u32x4>*)(keys + first) = words[i];
+        if (place < team.end) tokens_[place] = tokens[i], order_[place] = place;
       }
     }
   }
 
-  static constexpr u32 kTwoSignBits = 0x80008000;
-  const MmaLane lane_;
+  DEVICE void halve(const Halving<kWaves, Global<u32>>& halving, bool is_last) const {
+    constexpr int kDepth = 16;
+    const auto keys = keys_ + halving.node * key_stride_;
+    const u32 lane = lane_id();
+    for (u32 start = halving.first; start < halving.end; start += kDepth * kLanes) {
+      u32 items[kDepth], own[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        items[i] = order_[min(start + i * kLanes + lane, halving.end - 1)];
+      }
+      UNROLL for (u32& item : items) pin_vgpr(item);
+      UNROLL for (int i = 0; i < kDepth; ++i) own[i] = keys[items[i]];
+      if (is_last) UNROLL for (u32& item : items) item = tokens_[item];
+      UNROLL for (int i = 0; i < kDepth; ++i) pin_vgpr(own[i]), pin_vgpr(items[i]);
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        const u32 first = start + i * kLanes;
+        if (LIKELY(first < halving.end)) halving.add(first + lane, own[i], items[i]);
+      }
+    }
+    halving.write<kDepth>(order_);
+  }
+
+  const u32 n_, levels_, key_stride_;
   const Global<u32x4>* features_;
+  Global<u32>*order_, *ranked_, *tokens_;
+  Global<unsigned char>* keys_;  // [node, place]
 };
 
 }  // namespace wavepair

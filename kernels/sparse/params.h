@@ -9,21 +9,28 @@
 
 namespace wavepair {
 
-constexpr int kFeatures = 64;      // bf16 numbers that stand for a token while it is ordered
+constexpr int kFeatures = 64;      // numbers that stand for a token. The tree goes by the first 32
 constexpr u32 kAlwaysExact = ~0u;  // in place of a block's error
+
+// An error is an estimate, so the first two bytes of its rank key are enough.
+constexpr u32 kBudgetSteps = 2, kErrorBits = 0xffff0000;
 
 // The queries, or the keys. Each array is contiguous, and starts [sequence, head].
 struct Tokens {
   Tensor x;
-  u64 basis;     // [kFeatures + 1, head dim] in x's type: W, transposed, and then x's mean
-  u64 features;  // bf16 [token, kFeatures]
-  u64 ranked;    // u32x2 [place]: a rank key, and the token
-  u64 order;     // u32 [place]: the token
+  u64 basis;          // [kFeatures + 1, head dim] in x's type: W, transposed, and then x's mean
+  u64 features;       // bf16 [token, 32]
+  u64 ranked;         // u32 [place]: what the next split goes by
+  u64 order;          // u32 [place]: the token
+  u64 earlier_order;  // a copy, while a launch changes it
+  u64 node_keys;      // 16 bytes for each place of whole units; see order.h
   u32 heads;
   u32 unit;      // tokens of a tile or of a block
   u32 units;     // the last may be partial
   u32 per_head;  // workgroups of this launch
   u32 outliers;  // tokens before the tree's first
+  u32 level;     // of the tree, which has 2^level groups there
+  u32 levels;    // that this launch goes down
 };
 
 struct SparseParams {
@@ -32,7 +39,6 @@ struct SparseParams {
   u64 lse;  // fp32 [sequence, head, token]; or 0
   u32 sequences;
   u32 group;  // query heads for each KV head
-  u32 level;  // of the tree, which has 2^level groups there
 
   // Attention's operands, with contiguous rows. Its output replaces the queries.
   Tensor q_ordered, k_ordered, v_ordered;

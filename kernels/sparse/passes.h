@@ -10,6 +10,7 @@
 #include "sparse/features.h"
 #include "sparse/lists.h"
 #include "sparse/order.h"
+#include "sparse/outliers.h"
 #include "sparse/scatter.h"
 
 namespace wavepair {
@@ -29,9 +30,8 @@ PASSES_FOR(fp16_64, _Float16, 64)
 PASSES_FOR(fp16_128, _Float16, 128)
 
 PASS(outliers, Outliers)
-PASS(halve_small, Halve</*waves=*/1, /*samples=*/128, /*most tokens=*/192>)
-PASS(halve_medium, Halve<4, 256, 1536>)
-PASS(halve_large, Halve<8, 256>)
+PASS(halve_large, HalveLarge)
+PASS(halve_small, HalveSmall)
 PASS(floors, Floor)
 PASS(count_errors, Count)
 PASS(narrow_search, Narrow)

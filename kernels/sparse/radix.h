@@ -21,9 +21,9 @@ struct RadixSearch : Cut {
   DEVICE static u32 shift(u32 step) { return 24 - 8 * step; }
   DEVICE static u32 bin(u32 key, u32 step) { return ~key >> shift(step) & 0xff; }
 
-  DEVICE void count(Histogram& histogram, u32 step, u32 own) const {
+  DEVICE void count(Histogram& histogram, u32 step, u32 own, u32 least = 1) const {
     const bool matches = (own ^ key) >> shift(step) < kBins;
-    if (own && matches) add_in_lds(histogram.bins[bin(own, step)], 1);
+    if (own >= least && matches) add_in_lds(histogram.bins[bin(own, step)], 1);
   }
 
   // `counts` are the lane's bins of the whole row's histogram. Returns whether the cut is known:
@@ -83,21 +83,23 @@ struct Team {
   u32 end;
 };
 
-// For 1 <= k <= n.
+// For 1 <= k <= n. At least k keys must reach `bound`.
 template <int kWaves = 1>
-DEVICE Cut radix_top_k(auto key_at, u32 n, u32 k, Histogram& histogram) {
+DEVICE Cut radix_top_k(auto key_at, u32 n, u32 k, Histogram& histogram, u32 bound = 1) {
   const Team<kWaves> team(n);
   RadixSearch search{{0, k}};
 #pragma nounroll
   for (u32 step = 0;; ++step) {
     if (team.wave() == 0) histogram.of_lane() = 0;
     team.sync();
-    for_each<Team<kWaves>::kDepth>(key_at, team.first, team.end,
-                                   [&](u32, u32 key) { search.count(histogram, step, key); });
+    for_each<Team<kWaves>::kDepth>(key_at, team.first, team.end, [&](u32, u32 key) {
+      search.count(histogram, step, key, max(bound, 1u));
+    });
     team.sync();
     const u32x4 counts = histogram.of_lane();
     team.sync();
-    if (search.narrow(counts, step)) return search;
+    // A whole bin is only those of its keys that were counted.
+    if (search.narrow(counts, step)) return {max(search.key, bound), search.ties};
   }
 }
 

@@ -48,6 +48,9 @@ def test_every_rounding_means_nearest_even_on_gfx950(rounding):
         assert manifest.select(asked._replace(rounding=rounding)) == manifest.select(asked)
 
 
+FP8_AT_64 = {"kv_dtype": FP8, "precision": "fp8", "head_dim": 64, "head_dim_v": 64}
+
+
 @pytest.mark.parametrize(
     ("chip", "fields", "reason"),
     [
@@ -61,6 +64,7 @@ def test_every_rounding_means_nearest_even_on_gfx950(rounding):
         (MI355X, {"kv_dtype": torch.float8_e4m3fnuz, "precision": "fp8"}, "for float8_e4m3fnuz"),
         (MI355X, {"extras": frozenset({Feature.ALIBI})}, "alibi_slopes"),
         (MI355X, {"precision": "fp8", "softcap": 5.0}, "softcap"),
+        (MI355X, {**FP8_AT_64, "extras": frozenset({Feature.KEY_MASK})}, "for a key_mask"),
         (Chip("gfx90a", 104), {}, "no kernel for gfx90a"),
     ],
     ids=str,

@@ -71,7 +71,7 @@ def test_needles_constant_values_and_nan_each_keep_to_their_sequence(chip):
     q, k, v = (x.repeat(3, 1, 1, 1) for x in sparse.needles(400, 4200))
     v[1], k[2, 77, 0, 3], q[2, 5] = 1.5, math.nan, math.inf
     outcome = sparse_kernels.run(chip, q, k, v, density=0.25)
-    assert {"halve_large", "halve_medium", "halve_small"} <= outcome.executed.keys()
+    assert {"halve_large", "halve_small"} <= outcome.executed.keys()
     assert relative_error(outcome.out[:1], attention(q[:1], k[:1], v[:1])[0]) < 0.1
     assert (outcome.out[1].float() - 1.5).abs().max() <= 2**-7  # one step of bf16
     assert outcome.out[2].isnan().all()
@@ -96,6 +96,16 @@ def test_the_order_is_as_good_as_the_methods_and_the_bits_repeat(compute_units, 
     monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "off")
     assert torch.equal(wavepair.flash_attn_func(q, k, v, density=0.25), outcome.out)
     assert wavepair.stats()["hip"] == wavepair.stats()["sparse"] == 1
+
+
+@pytest.mark.slow
+def test_evenly_spaced_outliers_lose_no_key():
+    """Just a block of them reach the bound under which the search counts no norm."""
+    q, k, v = normal_inputs(32, 1024, dim=64)
+    k[:, ::8] *= 4
+    (selection,) = sparse_kernels.run(MI355X, q, k, v, density=0.1).selections
+    assert torch.equal(selection.k_order[0].sort().values, torch.arange(1024))
+    assert torch.equal(selection.k_order[0, :128].sort().values, torch.arange(0, 1024, 8))
 
 
 @pytest.mark.slow

@@ -107,12 +107,13 @@ def select(call: Call) -> Kernels | Refusal:
     masks_keys = Feature.KEY_MASK in asked  # its pass makes pages of the keys that are seen
     paged = (call.page_size > 0 or masks_keys) and not quantizes  # that pass gathers the pages
     dims = call.head_dim, call.head_dim_v
+    pages = "a key_mask" if masks_keys else "a block_table"
     needs: dict[str, Callable[[Kernel], bool]] = {
         f"{dtype_name(call.dtype)} with precision={precision.name!r}": lambda each: (
             q in each.dtypes and (each.qk, each.pv) == formats
         ),
         "head dims {}/{}".format(*dims): lambda each: _holds(each, *dims, exactly=quantizes),
-        "a block_table" if paged else "contiguous keys": lambda each: each.paged == paged,
+        pages if paged else "contiguous keys": lambda each: each.paged == paged,
         "softcap in 8 bits": lambda each: not call.softcap or Feature.SOFTCAP in features(each),
         "these features together": lambda each: (
             asked <= features(each) and call.sparse == (Feature.SPARSE in features(each))

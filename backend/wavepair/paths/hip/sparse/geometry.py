@@ -8,7 +8,9 @@ from wavepair.paths.hip.cost import SparseWork
 from wavepair.paths.hip.manifest import Kernels
 from wavepair.paths.hip.tiles import ceil_div
 
-RADIX_STEPS = 4
+RADIX_STEPS = 2
+TREE_FEATURES = 32
+LAUNCH_LEVELS = 4  # the most that a group too large for LDS is halved in one launch
 SHARES_PER_CU = 2  # of the budget's radix selection, over all sequences
 _HISTOGRAM_BYTES, _JOB_BYTES, _ALIGNMENT = 1024, 32, 256
 
@@ -38,11 +40,22 @@ class Side(NamedTuple):
     def levels(self) -> int:
         return (self.tree_units - 1).bit_length()
 
+    def groups(self, level: int) -> int:
+        """Those of more than one unit, which come first."""
+        return min(1 << level, self.tree_units - (1 << level))
+
+    def stages(self, small_tokens: int) -> tuple[list[range], range]:
+        """The tree's levels: for each launch while groups are larger than that, and the rest."""
+        small = (ceil_div(self.tree_units, max(1, small_tokens // self.unit)) - 1).bit_length()
+        levels = range(small)
+        large = [levels[first : first + LAUNCH_LEVELS] for first in levels[::LAUNCH_LEVELS]]
+        return large, range(small, self.levels)
+
 
 class Geometry:
     def __init__(self, kernels: Kernels, call: Call) -> None:
         rows, keys = kernels.attention.tile_rows, kernels.attention.block_keys
-        self.tiling = Tiling(rows, keys, _ROW_STEPS.get((rows, keys), 1))
+        self.tiling = Tiling(rows, keys, _ROW_STEPS.get((rows, keys), 1), TREE_FEATURES)
         self.queries = Side("q", call.batch * call.heads, call.seqlen_q, rows)
         outliers = keys * (call.seqlen_k > keys)
         self.keys = Side("k", call.batch * call.kv_heads, call.seqlen_k, keys, outliers)
@@ -82,8 +95,10 @@ class Geometry:
         sizes = {}
         for side in self.queries, self.keys:
             sizes[f"{side.name}_basis"] = 2 * side.heads * (FEATURES + 1) * call.head_dim
-            sizes[f"{side.name}_features"] = 2 * side.heads * side.tokens * FEATURES
-            sizes[f"{side.name}_ranked"] = 8 * side.heads * side.tokens
+            sizes[f"{side.name}_features"] = 2 * side.heads * side.tokens * TREE_FEATURES
+            sizes[f"{side.name}_ranked"] = 4 * side.heads * side.tokens
+            sizes[f"{side.name}_earlier_order"] = 4 * side.heads * side.tokens
+            sizes[f"{side.name}_node_keys"] = side.heads * side.units * side.unit << LAUNCH_LEVELS
         return sizes
 
     def _for_attention(self, kernels: Kernels, call: Call) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """A sparse call's launches. kernels/sparse/params.h explains the fields of its passes."""
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 from wavepair.core import sparse_method
@@ -12,7 +13,6 @@ from wavepair.paths.hip.sparse.geometry import RADIX_STEPS, Geometry, Side
 from wavepair.paths.hip.tiles import ceil_div
 
 _PLACES = {name: n for n, name in enumerate((*Operands._fields, "lse", "workspace"))}
-_HALVE_IN_LDS = ("halve_small", "halve_medium")
 
 
 def find_pass(call: Call, name: str) -> Kernel:
@@ -50,12 +50,23 @@ class SparseProgram:
         self._add("features", q=ceil_div(queries.tokens, rows), k=ceil_div(keys.tokens, rows))
         if keys.outliers:
             self._add("outliers", k=1)
-        for level in range(max(queries.levels, keys.levels)):
-            sides = [side for side in (queries, keys) if level < side.levels]
-            largest = max(ceil_div(side.tree_units, 1 << level) * side.unit for side in sides)
-            fitting = (x for x in _HALVE_IN_LDS if largest <= self._kernel(x).workgroup_rows)
-            self._fields["level"] = level
-            self._add(next(fitting, "halve_large"), **{side.name: 1 << level for side in sides})
+        small_tokens = self._kernel("halve_small").workgroup_rows
+        (q_large, q_small), (k_large, k_small) = (x.stages(small_tokens) for x in (queries, keys))
+        for levels in zip_longest(q_large, k_large, fillvalue=range(0)):
+            self._halve("halve_large", *levels)
+        self._halve("halve_small", q_small, k_small)
+
+    def _halve(self, name: str, q: range, k: range) -> None:
+        groups = {}
+        for field, levels in ("queries", q), ("keys", k):
+            side = getattr(self._geometry, field)
+            self._fields[field] = self._fields[field] | {
+                "level": levels.start,
+                "levels": len(levels),
+            }
+            groups[side.name] = side.groups(levels.start) if levels else 0
+        if q or k:
+            self._add(name, **groups)
 
     def _choose_blocks(self) -> None:
         call, geometry = self._call, self._geometry
@@ -106,7 +117,7 @@ class SparseProgram:
             return params.tensor(Address(_PLACES[name]), strides, x.shape[1], 2 * call.head_dim)
 
         def tokens(side: Side) -> Fields:
-            arrays = "basis", "features", "ranked", "order"
+            arrays = "basis", "features", "ranked", "order", "earlier_order", "node_keys"
             return {
                 **{name: self._array(f"{side.name}_{name}") for name in arrays},
                 **{name: getattr(side, name) for name in ("unit", "units", "outliers")},
