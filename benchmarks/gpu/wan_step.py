@@ -13,27 +13,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from diffusers import WanTransformer3DModel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wavepair
-from wavepair.cli import display, timing
+from wavepair.cli import display, timing, wan_step
 from wavepair.cli.timing import Contender
 from wavepair.dispatch.accuracy import relative_error
 from wavepair.plugins.diffusers import enable
 
-from .speed import machine
-
-
-def transformer() -> Any:
-    """In the types that `from_pretrained(torch_dtype=torch.bfloat16)` gives."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model: Any = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
-    for name, parameter in model.named_parameters():
-        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
-            parameter.data = parameter.data.bfloat16()
-    return model.eval()
+from .speed import DEVICE, machine
 
 
 @contextmanager
@@ -51,8 +39,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sparse", action="store_true", help="leave out wavepair's dense steps")
     options = parser.parse_args(argv)
-    model = transformer()
-    latents = torch.randn(1, 16, 21, 60, 104, device="cuda").bfloat16()  # 32,760 tokens
+    model = wan_step.transformer(DEVICE)
+    latents = torch.randn(wan_step.LATENTS, device="cuda").bfloat16()
     text = torch.randn(1, 512, 4096, device="cuda").bfloat16()
     step = partial(model, latents, torch.tensor([512.0], device="cuda"), text)
     ours = partial(partial, through_wavepair, model)

@@ -29,7 +29,7 @@ _ROUNDS = 3
 @torch.no_grad()
 def measure(here: Machine) -> list[dict[str, Any]]:
     """The stock backends first. `distance` is of the step's output from that under `STOCK`."""
-    model = _transformer(here.device)
+    model = transformer(here.device)
     latents, text = (
         torch.randn(x, device=here.device).bfloat16() for x in (LATENTS, (1, 512, 4096))
     )
@@ -62,7 +62,7 @@ def measure(here: Machine) -> list[dict[str, Any]]:
     ]
 
 
-def _transformer(device: torch.device) -> Any:
+def transformer(device: torch.device) -> Any:
     """In the types that `from_pretrained(torch_dtype=torch.bfloat16)` gives."""
     from diffusers import WanTransformer3DModel
 
