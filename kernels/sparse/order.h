@@ -34,7 +34,8 @@ struct HalveSmall {
       for (u32 i = Team<kWaves>::wave() % (1 << level); i < 1u << level; i += kWaves) {
         const Group part = root.below(level, i);
         if (kWaves == 1 && part.units < 2) break;
-        tree.halve(root, level, i, part.units < 2 ? Ruler{} : tree.find_ruler(part));
+        tree.halve(root, level, i,
+                   part.units < 2 ? Ruler{} : tree.find_ruler(part, own.tokens.rounds));
       }
     }
     if (Team<kWaves>::wave()) return;
@@ -61,7 +62,7 @@ class HalveLarge {
     const auto own = HeadOfTokens::of_workgroup();
     const Group group = group_of(own);
     const HalveLarge self(own, group);
-    self.write_keys(self.ruler_of_lane(tree));
+    self.write_keys(self.ruler_of_lane(tree, own.tokens.rounds));
     global_barrier();
 #pragma nounroll
     for (u32 level = 0; level < self.levels_; ++level) {
@@ -84,7 +85,7 @@ class HalveLarge {
               (u64(own.number) * own.tokens.units * group.unit + group.first) * kNodes) {}
 
   // That of node `row`.
-  DEVICE Ruler ruler_of_lane(Sample& tree) const {
+  DEVICE Ruler ruler_of_lane(Sample& tree, u32 rounds) const {
     __attribute__((shared)) static u32x4 directions[kNodes][4];
     __attribute__((shared)) static f32x2 lines[kNodes];
     const auto ruler = [&](u32 node) {
@@ -96,7 +97,7 @@ class HalveLarge {
     for (u32 level = 0; level < levels_; ++level) {
       const u32 index = wave_id() % (1 << level), node = 1 << level | index;
       if (index == wave_id()) {
-        const Ruler found = tree.find_ruler(root.below(level, index));
+        const Ruler found = tree.find_ruler(root.below(level, index), rounds);
         if (lane_id() % 16 == 0) directions[node][lane_id() / 16] = found.direction;
         if (lane_id() == 0) lines[node] = {found.slope, found.offset};
       }

@@ -31,6 +31,7 @@ struct Tokens {
   u32 outliers;  // tokens before the tree's first
   u32 level;     // of the tree, which has 2^level groups there
   u32 levels;    // that this launch goes down
+  u32 rounds;    // of 2-means, for each split
 };
 
 struct SparseParams {

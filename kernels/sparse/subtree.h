@@ -39,7 +39,7 @@ struct Subtree {
   }
 
   // It starts from the earlier and the later half, so order in time is a first guess.
-  DEVICE Ruler find_ruler(const Group& group) const {
+  DEVICE Ruler find_ruler(const Group& group, u32 rounds) const {
     const MmaLane lane{lane_id()};
     u32x4 sample[kTiles], turned[kTiles / 2][2], signs[kTiles / 2];
     UNROLL for (u32 i = 0; i < kTiles; ++i) {
@@ -76,7 +76,7 @@ struct Subtree {
     UNROLL for (int i = 0; i < kTiles / 4; ++i) signs[i] |= kTwoSignBits;
     u32x4 w = direction();
 #pragma nounroll
-    for (u32 round = 0; round < kRounds; ++round) {
+    for (u32 round = 0; round < rounds; ++round) {
       const f32x4 origin = mma(center, w);
       UNROLL for (int first = 0; first < kTiles; first += 4) {
         f32x4 sides[4];
@@ -127,7 +127,7 @@ struct Subtree {
   Histogram histograms[kWaves];
 
  private:
-  static constexpr int kSamples = 128, kRounds = 3, kTiles = kSamples / 16;
+  static constexpr int kSamples = 128, kTiles = kSamples / 16;
   static constexpr u32 kTwoSignBits = 0x80008000;
 };
 

@@ -17,6 +17,8 @@ _HISTOGRAM_BYTES, _JOB_BYTES, _ALIGNMENT = 1024, 32, 256
 # By tile rows and block keys; it must leave a multiple of 64 rows. Larger tiles and blocks leave
 # less room for a noisy choice.
 _ROW_STEPS = {(256, 64): 4, (384, 64): 3, (512, 64): 2, (256, 128): 2}
+# Of 2-means. The finest tiling has error to spare, and the fastest loop for its passes to weigh on.
+_SPLIT_ROUNDS = {(256, 64): 3}
 
 
 class Side(NamedTuple):
@@ -56,6 +58,7 @@ class Geometry:
     def __init__(self, kernels: Kernels, call: Call) -> None:
         rows, keys = kernels.attention.tile_rows, kernels.attention.block_keys
         self.tiling = Tiling(rows, keys, _ROW_STEPS.get((rows, keys), 1), TREE_FEATURES)
+        self.split_rounds = _SPLIT_ROUNDS.get((rows, keys), 8)
         self.queries = Side("q", call.batch * call.heads, call.seqlen_q, rows)
         outliers = keys * (call.seqlen_k > keys)
         self.keys = Side("k", call.batch * call.kv_heads, call.seqlen_k, keys, outliers)

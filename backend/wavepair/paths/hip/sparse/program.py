@@ -121,6 +121,7 @@ class SparseProgram:
             return {
                 **{name: self._array(f"{side.name}_{name}") for name in arrays},
                 **{name: getattr(side, name) for name in ("unit", "units", "outliers")},
+                "rounds": geometry.split_rounds,
                 "x": given(side.name),
                 "heads": side.heads // call.batch,
             }
