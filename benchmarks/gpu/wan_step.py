@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import wavepair
 from wavepair.cli import display, timing, wan_step
+from wavepair.cli.advice import Choice
 from wavepair.cli.timing import Contender
 from wavepair.dispatch.accuracy import relative_error
-from wavepair.plugins.diffusers import enable
 
 from .speed import DEVICE, machine
 
@@ -28,10 +28,11 @@ from .speed import DEVICE, machine
 def through_wavepair(
     model: Any, precision: str, density: float = 1.0, **settings: str
 ) -> Iterator[None]:
-    enable(model, precision, density)
-    with mock.patch.dict(os.environ, settings):
+    with (
+        mock.patch.dict(os.environ, settings),
+        wan_step.late_step(model, Choice(precision, density)),
+    ):
         yield
-    model.reset_attention_backend()
 
 
 @torch.no_grad()
@@ -49,7 +50,6 @@ def main(argv: list[str] | None = None) -> None:
         Contender("wavepair", step, ours("native")),
         Contender("wavepair INT8", step, ours("int8")),
         Contender("wavepair FP8", step, ours("fp8")),
-        # The first layer and cross-attention stay dense, as they do by default.
         Contender("wavepair, density 0.25", step, ours("native", 0.25)),
         Contender("wavepair INT8, density 0.25", step, ours("int8", 0.25)),
         Contender("wavepair FP8, density 0.25", step, ours("fp8", 0.25)),

@@ -5,14 +5,19 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from examples import small_wan
 from tests.support import amd
 from wavepair import paths
+from wavepair.api import guard
 from wavepair.cli import doctor, report, wan_step, workloads
+from wavepair.cli.advice import Choice
 from wavepair.cli.machine import Machine
 from wavepair.cli.worker import ChildError, DeadlineError
 from wavepair.core.devices import Chip
 from wavepair.paths.hip import aiter_cost
+from wavepair.plugins.diffusers import enable
 
 GFX942 = Chip("gfx942", 304)
 
@@ -106,3 +111,19 @@ def test_the_step_runs_on_each_backend(monkeypatch):
     assert {given["how_v3_bf16_cvt"] for _, given in aiter.calls} == {2}
     assert stock["distance"] == ours["distance"] == 0 and sglang["distance"] < 0.01
     assert "Over aiter v3 in sglang diffusion" in report._step(rows)
+
+
+@pytest.mark.slow
+def test_a_timed_step_does_not_pay_for_the_guard(simulated, served_by, monkeypatch):
+    judged = []
+    monkeypatch.setattr(guard, "demotes", lambda *call: judged.append(call))
+    monkeypatch.setenv("WAVEPAIR_PATH", "hip")
+    model = small_wan.transformer(layers=1, heads=1).bfloat16()
+    inputs = {name: x.bfloat16() for name, x in small_wan.inputs(1, 8, 8).items()}
+    with torch.no_grad(), served_by(hip=4):
+        with wan_step.late_step(model, Choice("int8")):
+            model(**inputs)
+        assert not judged
+        enable(model, "int8")
+        model(**inputs)
+    assert len(judged) == 2

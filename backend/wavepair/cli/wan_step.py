@@ -37,7 +37,7 @@ def measure(here: Machine) -> list[dict[str, Any]]:
     contexts: dict[str, Any] = {STOCK: nullcontext}
     if here.chip.is_amd_gpu and aiter.why_absent() is None:
         contexts["aiter v3 in sglang diffusion"] = partial(Intercept, _as_sglang_calls_aiter)
-    contexts |= {str(each): partial(_enabled, model, each) for each in _choices(here)}
+    contexts |= {str(each): partial(late_step, model, each) for each in _choices(here)}
 
     seconds: dict[str, list[float]] = {name: [] for name in contexts}
     outputs, calls = {}, {}
@@ -75,22 +75,29 @@ def transformer(device: torch.device) -> Any:
     return model.eval()
 
 
+@contextmanager
+def late_step(model: Any, choice: Choice) -> Iterator[None]:
+    """By then only the first layer and cross-attention are dense, and the guard has had its look.
+
+    Left on, it would judge every layer again after each `enable`, inside the timed step.
+    """
+    from wavepair.plugins.diffusers import enable
+
+    with (
+        ours.setting("WAVEPAIR_KEEP_DENSE", "layer=0,cross"),
+        ours.setting("WAVEPAIR_GUARD", "off"),
+    ):
+        enable(model, choice.precision, density=choice.density)
+        yield
+    model.reset_attention_backend()
+
+
 def _choices(here: Machine) -> list[Choice]:
     """Those that routing would honour."""
     call = workloads.parse("wan-1.3b", here.chip).call
     wanted = [*map(Choice, PRECISIONS), Choice("native", 0.25), Choice("int8", 0.25)]
     found = (dispatcher.explain(each.of(call), None) for each in wanted)
     return [x for x, y in zip(wanted, found, strict=True) if x == (y.precision, y.density)]
-
-
-@contextmanager
-def _enabled(model: Any, choice: Choice) -> Iterator[None]:
-    from wavepair.plugins.diffusers import enable
-
-    with ours.setting("WAVEPAIR_KEEP_DENSE", "layer=0,cross"):  # as in a late step by default
-        enable(model, choice.precision, density=choice.density)
-        yield
-    model.reset_attention_backend()
 
 
 def _as_sglang_calls_aiter(query: Tensor, key: Tensor, value: Tensor, **unused: Any) -> Tensor:
