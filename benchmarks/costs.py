@@ -20,12 +20,13 @@ import torch
 sys.path.insert(1, str(Path(__file__).parents[1]))  # for toolchain/
 
 from cdnasim import timing
-from modelled import aiter_v3, estimate, ours
+from modelled import aiter_v3, estimate, ours, sparse
 from modelled.problem import EMPTY, WHOLE, Contender, Inputs, Problem, Step, Tile, inputs
 from wavepair.core import config
 from wavepair.core.call import ROUNDINGS
 from wavepair.paths.hip import aiter_cost, cost, manifest
 from wavepair.paths.hip.manifest import Kernel
+from wavepair.paths.hip.sparse.geometry import Geometry
 
 RECORDED = Path(__file__).parents[1] / "configs/costs.toml"
 _HEADER = """\
@@ -34,6 +35,7 @@ _HEADER = """\
 """
 _PROBE_BLOCKS = (4, 8)
 _SHARERS = 4  # CUs of an XCD that read the same keys at once
+_SPARSE_SHAPES = (12, 8192), (40, 8192), (2, 32760), (12, 32760), (40, 16384), (40, 75600)
 
 Terms = dict[str, float]
 
@@ -62,10 +64,11 @@ def variants() -> dict[str, Callable[[], Terms]]:
     """How to fit each."""
     fits: dict[str, Callable[[], Terms]] = {}
     for kernel in manifest.kernels():
-        if kernel.role == "sparse" or "sparse" in kernel.features:
-            continue  # a listed loop has the costs of the dense one
-        fit = _fit_ours if kernel.role == "attention" else _fit_pass
-        fits.setdefault(cost.variant(kernel), partial(fit, kernel))
+        if "sparse" in kernel.features:  # a listed loop has the costs of the dense one
+            fits.setdefault(cost.sparse_variant(kernel), partial(_fit_sparse_passes, kernel))
+        elif kernel.role != "sparse":
+            fit = _fit_ours if kernel.role == "attention" else _fit_pass
+            fits.setdefault(cost.variant(kernel), partial(fit, kernel))
     for arch in aiter_cost.BLOCK_KEYS:
         for rounding in ROUNDINGS:
             for causal in (False, True):
@@ -159,6 +162,21 @@ def _fit_pass(kernel: Kernel) -> Terms:
         facts.append((1, rows / units))
         cycles.append(estimate.whole_call(alone, large, chip))
     return _least_squares(("launch", "row"), facts, cycles)
+
+
+def _fit_sparse_passes(attention: Kernel) -> Terms:
+    """Each shape weighs by its relative error, since routing decides among the small ones."""
+    small = _reaching(attention)[1]
+    chip, facts = timing.parameters(small.arch), []
+    for heads, tokens in _SPARSE_SHAPES:
+        problem = replace(
+            small, lengths=((tokens, tokens),), heads=heads, kv_heads=heads, density=0.25
+        )
+        steps = sparse.steps(problem, inputs(problem, filled=False))
+        cycles = sum(estimate.uniform_launch(x, chip) for x in steps if x.owner.role == "sparse")
+        work = Geometry(ours.plan_of(call := ours.call_of(problem)).kernels, call).work
+        facts.append([x / cycles for x in (1, *work(problem.units))])
+    return _least_squares(cost.SparseCosts._fields, facts, [1] * len(facts))
 
 
 def _least_squares(

@@ -102,7 +102,7 @@ def whole_call(contender: Contender, problem: Problem, chip: Parameters) -> floa
     launches = [
         _attention_launch(contender, problem, step, chip)
         if step.jobs
-        else _uniform_launch(step, chip)
+        else uniform_launch(step, chip)
         for step in _steps(contender, problem)
     ]
     return sum(launches)
@@ -183,7 +183,7 @@ def _overlap(contender: Contender, problem: Problem, chip: Parameters, crowd: Cr
     return one - (four - two) / 2
 
 
-def _uniform_launch(step: Step, chip: Parameters) -> float:
+def uniform_launch(step: Step, chip: Parameters) -> float:
     """Times some of the workgroups that one CU gets, side by side, and scales to all of them."""
     dealt = range(0, step.workgroups, int(chip.compute_units))
     trace = _recorded(step, step.sampled or dealt[:_MOST_SAMPLED_WORKGROUPS])

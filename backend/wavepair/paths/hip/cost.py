@@ -52,36 +52,24 @@ class PassCosts(NamedTuple):
 
 
 class SparseWork(NamedTuple):
-    """What the time of a sparse call's passes grows with."""
+    """What the time of a sparse call's own passes grows with."""
 
-    levels: int  # of the deeper tree, each a launch
     longest: int  # tokens of a head, which one workgroup halves first
-    tokens: int  # queries and keys, of all heads
-    projections: int  # those, times the levels of their tree
-    scores: int  # sampled rows times blocks
+    tokens: float  # queries and keys of all heads, for each CU
+    scores: float  # sampled rows times blocks, for each CU
 
 
 class SparseCosts(NamedTuple):
-    """In cycles: once, and then for each of `SparseWork`. The last three are shared by the CUs."""
+    """In cycles: once, and then for each of `SparseWork`."""
 
-    launch: float
-    level: float
-    longest: float
-    token: float
-    projection: float
-    score: float
+    launch: float = 700000
+    longest: float = 15
+    token: float = 200
+    score: float = 1
 
-    def total(self, work: SparseWork, units: int) -> float:
-        shared = self.token * work.tokens + self.projection * work.projections
-        shared += self.score * work.scores
-        return self.launch + self.level * work.levels + self.longest * work.longest + shared / units
-
-
-# From the modelled cycles of each pass at 1x40x75600, with head dim 128.
-SPARSE_PASSES = {
-    "gfx942": SparseCosts(550000, 25000, 8, token=123, projection=17, score=0.94),
-    "gfx950": SparseCosts(550000, 25000, 8, token=84, projection=12, score=0.59),
-}
+    def total(self, work: SparseWork) -> float:
+        each = self.longest * work.longest + self.token * work.tokens + self.score * work.scores
+        return self.launch + each
 
 
 def variant(kernel: Kernel) -> str:
@@ -97,6 +85,12 @@ def variant(kernel: Kernel) -> str:
             *["paged"] * kernel.paged,
         ]
     return " ".join(words)
+
+
+def sparse_variant(attention: Kernel) -> str:
+    """The key of the passes before this loop. Its precision does not change them."""
+    tiling = f"{attention.tile_rows}x{attention.block_keys}"
+    return f"{attention.code_object.arch} sparse passes {attention.head_dim} {tiling}"
 
 
 def recorded(key: str) -> dict[str, float] | None:
@@ -116,6 +110,11 @@ def of_attention(kernel: Kernel) -> AttentionCosts:
 @cache
 def of_pass(kernel: Kernel) -> PassCosts:
     return PassCosts(**recorded(variant(kernel)) or {})
+
+
+@cache
+def of_sparse_passes(attention: Kernel) -> SparseCosts:
+    return SparseCosts(**recorded(sparse_variant(attention)) or {})
 
 
 def makespan(jobs: list[tuple[int, float]], units: int) -> float:

@@ -50,19 +50,19 @@ class SparsePlan(HipPlan):
 
     @property
     def cycles(self) -> float:
-        """For lists of one length, since the host never knows them."""
+        """The host never knows the lists. Real ones are uneven, so some tile has every block."""
         if self._is_empty():
             return 0
         call, geometry, units = self.call, self.geometry, self.call.chip.compute_units
         queries, keys = geometry.queries, geometry.keys
         loop = cost.of_attention(self.kernels.attention)
         exact = max(call.density * keys.units, sparse_method.floor(call.density, keys.units))
-        tile = loop.tile + loop.crowd + loop.row * queries.unit
-        tile += loop.block * (geometry.mean_blocks + exact)
-        cycles = loop.launch + tile * max(1, geometry.tiles / units + 0.5)
+        fixed = loop.tile + loop.crowd + loop.row * queries.unit + loop.block * geometry.mean_blocks
+        usual, longest = (fixed + loop.block * blocks for blocks in (exact, keys.units))
+        cycles = loop.launch + max(longest, usual * (geometry.tiles / units + 0.5))
         if quantize := self.kernels.quantize:
             cycles += cost.of_pass(quantize).total(keys.heads * geometry.kv_rows, units)
-        return cycles + cost.SPARSE_PASSES[call.chip.arch].total(geometry.work, units)
+        return cycles + cost.of_sparse_passes(self.kernels.attention).total(geometry.work(units))
 
     def _new_program(self, operands: Operands) -> SparseProgram:
         return SparseProgram(self.kernels, self.call, operands, self.geometry)

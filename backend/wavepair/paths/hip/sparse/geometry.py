@@ -76,16 +76,13 @@ class Geometry:
         phases = self._for_ordering(call), self._for_attention(kernels, call)
         self.workspace_bytes = max(self._place(start, sizes) for sizes in phases)
 
-    @property
-    def work(self) -> SparseWork:
+    def work(self, units: int) -> SparseWork:
         sides = self.queries, self.keys
         sampled_rows = self.tiles * self.tiling.rows // self.tiling.row_step
         return SparseWork(
-            levels=max(side.levels for side in sides),
             longest=max(side.tokens for side in sides),
-            tokens=sum(side.heads * side.tokens for side in sides),
-            projections=sum(side.heads * side.tokens * side.levels for side in sides),
-            scores=sampled_rows * self.keys.units,
+            tokens=sum(side.heads * side.tokens for side in sides) / units,
+            scores=sampled_rows * self.keys.units / units,
         )
 
     def _place(self, start: int, sizes: dict[str, int]) -> int:
