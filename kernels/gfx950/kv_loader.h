@@ -16,9 +16,13 @@ namespace wavepair {
 //
 // In 16 bits a head may have fewer channels than the kernel. Chunks past its end then repeat its
 // last one, which meets zeros in Q, or makes outputs that are not stored.
-template <class QK>
+template <class Layout, class QK>
 class LaneBytes {
  public:
+  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
+  static constexpr int kColumns =  // with a variable part of their own
+      kMayBeNarrow ? QK::kRowBytes / kSubtileWidth / LoadShare<Layout>::kRowShares : 1;
+
   DEVICE LaneBytes(const Tensor& tensor, u32 first_byte) : last_(tensor.row_bytes - 16) {
     const u32 lane = lane_id();
     first_ = first_byte + byte_in_subtile(lane / 4, lane % 4) % kSubtileWidth;
@@ -31,7 +35,6 @@ class LaneBytes {
   DEVICE static int constant(int column) { return kMayBeNarrow ? 0 : kSubtileWidth * column; }
 
  private:
-  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
   u32 first_;
   u32 last_;
 };
@@ -39,8 +42,8 @@ class LaneBytes {
 template <class Layout, class QK>
 class ContiguousKv {
   static constexpr int kKeys = LoadShare<Layout>::kKeys;
-  static constexpr int kColumns =  // with an offset of their own
-      is_16bit(QK::kFormat) ? QK::kRowBytes / kSubtileWidth / LoadShare<Layout>::kRowShares : 1;
+  using Bytes = LaneBytes<Layout, QK>;
+  static constexpr int kColumns = Bytes::kColumns;
 
  public:
   static constexpr bool kPaged = false, kLooksUp = false;
@@ -58,7 +61,7 @@ class ContiguousKv {
     u32 padding = 0;  // the compiler would copy unnamed padding byte by byte
   };
 
-  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const LaneBytes<QK>& bytes)
+  DEVICE ContiguousKv(const Params&, const Tensor& tensor, const Bytes& bytes)
       : row_stride_(tensor.row_stride) {
     const u32 key = lane_id() / 4;
     UNROLL for (int row = 0; row < kKeys / kSubtileKeys; ++row) {
@@ -77,7 +80,7 @@ class ContiguousKv {
   DEVICE void locate(const Cursor& cursor) { rows_ = {cursor.address, bytes_of(cursor.rows_left)}; }
 
   DEVICE void load(int row, int column, u32 lds) const {
-    rows_.load16_to_lds(offsets_[row][column % kColumns], LaneBytes<QK>::constant(column), lds);
+    rows_.load16_to_lds(offsets_[row][column % kColumns], Bytes::constant(column), lds);
   }
 
   DEVICE void advance(Cursor& cursor) const {
@@ -147,6 +150,7 @@ class ListedKv : public ContiguousKv<Layout, QK> {
 template <class Layout, class QK>
 class PagedKv {
   static constexpr int kSubtileRows = LoadShare<Layout>::kKeys / kSubtileKeys;
+  using Bytes = LaneBytes<Layout, QK>;
   static_assert(kSubtileRows <= 2, "`locate` broadcasts from two lanes of a quad");
 
  public:
@@ -171,13 +175,12 @@ class PagedKv {
   };
 
   // A quad loads one key of each subtile row, and its lane i finds that of row i % kSubtileRows.
-  DEVICE PagedKv(const Params& params, const Tensor& tensor, const LaneBytes<QK>& bytes)
-      : pool_(params, tensor),
-        bytes_(bytes),
-        own_key_(lane_id() % kSubtileRows * kSubtileKeys + lane_id() / 4),
-        origin_(u64(&kZeroRow) + (kMayBeNarrow ? 0 : bytes.variable(0))) {
+  DEVICE PagedKv(const Params& params, const Tensor& tensor, const Bytes& bytes)
+      : pool_(params, tensor), own_key_(lane_id() % kSubtileRows * kSubtileKeys + lane_id() / 4) {
     pin_vgpr(own_key_);
-    if (!kMayBeNarrow) pin_vgpr(origin_);
+    UNROLL for (int column = 0; column < Bytes::kColumns; ++column) {
+      pin_vgpr(origins_[column] = u64(&kZeroRow) + bytes.variable(column));
+    }
   }
 
   // These three come an iteration before `locate`, so that no load waits for two trips to memory.
@@ -195,29 +198,27 @@ class PagedKv {
 
   DEVICE void locate(const Cursor& cursor) {
     const u64 row = pool_.row(cursor.sequence, page_, byte_in_page_);
+    const u64 origin = Bytes::kMayBeNarrow ? 0 : origins_[0];
     if constexpr (kSubtileRows == 1) {
-      addresses_[0] = row + origin_;
+      addresses_[0] = row + origin;
     } else {
-      addresses_[0] = quad_broadcast<0>(row) + origin_;
-      addresses_[1] = quad_broadcast<1>(row) + origin_;
+      addresses_[0] = quad_broadcast<0>(row) + origin;
+      addresses_[1] = quad_broadcast<1>(row) + origin;
     }
     UNROLL for (u64& address : addresses_) pin_vgpr(address);
   }
 
   DEVICE void load(int row, int column, u32 lds) const {
-    const u32 byte = kMayBeNarrow ? bytes_.variable(column) : 0;
-    load16_to_lds(addresses_[row] + byte, bytes_.constant(column), lds);
+    const u64 origin = Bytes::kMayBeNarrow ? origins_[column % Bytes::kColumns] : 0;
+    load16_to_lds(addresses_[row] + origin, Bytes::constant(column), lds);
   }
 
   DEVICE void advance(Cursor& cursor) const { cursor.key += Layout::kBlockN; }
 
  private:
-  static constexpr bool kMayBeNarrow = is_16bit(QK::kFormat);
-
   PagePool pool_;
-  LaneBytes<QK> bytes_;
   u32 own_key_;
-  u64 origin_;
+  u64 origins_[Bytes::kColumns];
   u32 key_;
   u32 entry_;
   u32 page_;

@@ -27,8 +27,7 @@ class KvPrefetcher {
   DEVICE KvPrefetcher(const Params& params, u32 wave, Job& first)
       : share_(wave),
         ring_(share_.of_v ? Rings<Config>::values() : Rings<Config>::keys()),
-        loader_(params, share_.tensor(params),
-                LaneBytes<typename Config::QK>(share_.tensor(params), share_.first_byte)),
+        loader_(params, share_.tensor(params), {share_.tensor(params), share_.first_byte}),
         now_(loads_of(first)),
         next_(now_) {
     if (Loader::kLooksUp) settle_sgprs();
