@@ -120,6 +120,7 @@ class Mainloop {
       softmax.template to_probabilities<0, kFirstTiles>(s, p);
       scales.wait_next();  // it shares a counter with the LDS reads, which must stay in flight
       matrix_.read_first_values();
+      if (Layout::kHeadDimV == 64) align_code();  // its softmax ends alone, at the rate of fetch
       if constexpr (kFirstTiles < kTiles)
         softmax.template to_probabilities<kFirstTiles, kTiles>(s, p);
       prefetcher_.template wait<QLoader::kMostEarly ? QLoader::kBatchLoads : 0>(loads_queries());
