@@ -82,9 +82,41 @@ def test_a_callers_own_mask_outranks_positions_that_restart(served_by):
         assert torch.equal(ours(IDS, **given).logits, stock(IDS, **given).logits)
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_documents_marked_by_their_starts(strict, use_cache):
+@pytest.mark.parametrize("reach", [12, 4], ids=["causal", "banded"])
+def test_so_does_one_that_we_can_serve(strict, served_by, reach):
     stock, ours = pair("Llama")
+    stock.set_attn_implementation("sdpa")
+    mask = torch.ones(2, 1, 12, 12).tril().triu(-reach).bool()
+    given = {"attention_mask": mask, "position_ids": torch.arange(12).expand(2, -1) % 6}
+    with served_by(torch=2):
+        assert relative_error(ours(IDS, **given).logits, stock(IDS, **given).logits) < 1e-5
+
+
+@pytest.mark.parametrize("before", [0, 1, 2])
+def test_padding_around_packed_documents(served_by, before):
+    stock, ours = pair("Llama")
+    positions = torch.tensor([[0] * before + [*range(6), *range(4)] + [0] * (2 - before)])
+    real = torch.tensor([[0] * before + [1] * 10 + [0] * (2 - before)]).bool()
+    with served_by(framework=2):
+        out = ours(IDS[:1], attention_mask=real, position_ids=positions).logits
+    expected = torch.cat([stock(each[None]).logits[0] for each in IDS[:1][real].split([6, 4])])
+    assert relative_error(out[real], expected) < 1e-5
+
+
+def test_padding_within_a_prompt_does_not_split_it(strict):
+    stock, ours = pair("Llama")
+    real = LEFT * (torch.arange(12) != 8)
+    given = {"attention_mask": real, "position_ids": (real.cumsum(1) - 1) * real}
+    out, expected = (model(IDS, **given).logits[real.bool()] for model in (ours, stock))
+    assert relative_error(out, expected) < 1e-5
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_documents_marked_by_their_starts(strict, use_cache, compiles):
+    stock, ours = pair("Llama")
+    torch.compiler.reset()  # models share code, and so its limit on recompiles
+    ours = torch.compile(ours, backend="eager") if compiles else ours
     out = ours(IDS[:1], cu_seq_lens_q=torch.tensor([0, 7, 12]), use_cache=use_cache).logits
     expected = torch.cat([stock(each).logits for each in IDS[:1].split([7, 5], 1)], 1)
     assert relative_error(out, expected) < 1e-5
@@ -172,6 +204,7 @@ def test_each_layer_has_its_own_name_and_precision(monkeypatch, caplog):
 def test_it_compiles_whole(strict, served_by):
     stock, ours = pair("Llama")
     mask = torch.ones(2, 1, 1, 12).bool()
+    torch.compiler.reset()
     with served_by(torch=2):
         out = torch.compile(ours, fullgraph=True, backend="eager")(IDS, attention_mask=mask).logits
     assert relative_error(out, stock(IDS, attention_mask=0.0 * mask).logits) < 1e-5

@@ -32,6 +32,14 @@ _SELECTED_KEYS = ("indices", "block_indices")  # only "sdpa" and "eager" get the
 _names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 _met: Counter[tuple[str, int | None]] = Counter()
 _answers = WeakIdKeyDictionary()
+_built = WeakIdKeyDictionary()  # the masks that transformers made, which a caller's own is not
+
+
+def _mask(*arguments: Any, **named: Any) -> Tensor | None:
+    mask = sdpa_mask(*arguments, **named)
+    if mask is not None and not torch.compiler.is_compiling():
+        _built[mask] = True
+    return mask
 
 
 def _attention(name: str, module: Any, *arguments: Any, **named: Any) -> tuple[Tensor, None]:
@@ -39,7 +47,8 @@ def _attention(name: str, module: Any, *arguments: Any, **named: Any) -> tuple[T
     if selected := [key for key in _SELECTED_KEYS if named.get(key) is not None]:
         raise wavepair.UnsupportedCallError(f"no support for this model's {selected[0]}; use sdpa")
     extras = {ours: named[key] for key, ours in _BEYOND_SDPA.items() if named.get(key) is not None}
-    if torch.compiler.is_compiling() and not extras:  # a mask cannot be read while it is traced
+    needs_reading = extras or named.get("cu_seq_lens_q") is not None
+    if torch.compiler.is_compiling() and not needs_reading:  # a traced mask cannot be read
         index = getattr(module, "layer_idx", None) if precision_policy.keep_16bit().layers else None
         with wavepair.sdpa_override(_precision(name, index)):
             return sdpa_attention_forward(module, *arguments, **named)
@@ -126,15 +135,17 @@ def _with_documents(
 ) -> Tensor | None:
     """A mask with the packed documents that flash-attn's users mark, if this one lacks them.
 
-    With a cache, transformers leaves them out. Positions of 0 beside padding mark nothing.
+    With a cache or padding, transformers leaves them out. A position of 0 marks nothing on
+    padding, nor under a caller's own mask.
     """
     batch, tokens, causal = len(q), q.shape[2], pattern.window[1] == 0
     starts, positions = named.get("cu_seq_lens_q"), named.get("position_ids")
-    is_plain = pattern.key_mask is None and pattern.cu_seqlens is None
-    if tokens == 1 or tokens != k.shape[2] or not is_plain:
+    if tokens == 1 or tokens != k.shape[2] or pattern.cu_seqlens is not None:
         return None
     if isinstance(starts, Tensor) and batch == 1:
         marks = starts
+    elif mask is not None and mask not in _built:
+        return None
     elif causal and isinstance(positions, Tensor) and positions.shape[1:] == (tokens,):
         marks = positions
     else:
@@ -143,7 +154,9 @@ def _with_documents(
     def joined() -> Tensor | None:
         own = torch.arange(tokens, device=q.device)
         firsts = torch.isin(own, marks.to(q.device))[None] if marks is starts else marks == 0
-        if not firsts[:, 1:].any():
+        real = torch.ones_like(firsts) if mask is None else mask[:, 0].any(1)
+        firsts = firsts & real
+        if not (firsts & (real.cumsum(1) > 1)).any():
             return None
         whole = patterns.documents(firsts)[:, None]
         return whole & mask if mask is not None else whole.tril() if causal else whole
@@ -198,4 +211,4 @@ with integration.version_guard("transformers"):
     integration.wrap(PreTrainedModel, "get_correct_attn_implementation", _check_model)
     for _name in integration.PRECISION_OF:
         AttentionInterface.register(_name, partial(_attention, _name))
-        AttentionMaskInterface.register(_name, sdpa_mask)
+        AttentionMaskInterface.register(_name, _mask)
