@@ -148,9 +148,16 @@ def test_a_row_that_is_all_padding_has_no_keys_and_spoils_no_other(monkeypatch, 
 
 def test_a_page_of_minus_one_is_not_the_last_page():
     caches, table = torch.zeros(2, 2, 9, 2, 16), torch.tensor([[0], [-1]])
-    with pytest.raises(IndexError):
+    with pytest.raises(ValueError, match=r"block_table .* from 0 to 1"):
         wavepair.flash_attn_with_kvcache(Q, *caches, K, V, cache_seqlens=0, block_table=table)
-    assert not caches[:, 1].any()
+    assert not caches.any()
+
+
+def test_rotary_tables_must_reach_the_new_tokens():
+    caches, tables = torch.zeros(2, 2, 9, 2, 16), torch.ones(2, 3, 8)
+    with pytest.raises(ValueError, match="rotary_cos must be from 0 to 2"):
+        wavepair.flash_attn_with_kvcache(Q, *caches, K, V, *tables, cache_seqlens=3)
+    assert not caches.any()
 
 
 def test_a_cache_update_compiles():

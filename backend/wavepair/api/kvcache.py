@@ -85,12 +85,16 @@ def flash_attn_with_kvcache(
             # Where no mask tells the queries apart, flash-attn puts them all at the first's place.
             ordered = options.causal or tuple(options.window_size) != (-1, -1)
             own = cached[:, None] + torch.arange(seqlen_q, device=q.device) * ordered
+            _check_range(
+                "each position in rotary_cos", torch.cat([own, places], 1), len(rotary_cos) - 1
+            )
             interleaved = flag("rotary_interleaved", rotary_interleaved)
             q = _rotated(q, rotary_cos[own], rotary_sin[own], interleaved)
             k = _rotated(k, rotary_cos[places], rotary_sin[places], interleaved)
         size = k_cache.shape[1]
         page = table.gather(1, places // size)
-        # Indexing would take -1 for the last page, which is another sequence's. Let it fail.
+        _check_range("each page of block_table that k and v go to", page, len(k_cache) - 1)
+        # Indexing would take -1 for the last page, which is another sequence's. Let a GPU fail.
         index = page.where(page >= 0, len(k_cache)), places % size
         k_cache[index], v_cache[index] = k, v
     if cache_leftpad is not None:
@@ -144,7 +148,11 @@ def _cached_tokens(q: Tensor, given: int | Tensor, most: int) -> Tensor:
 def _check_per_sequence(name: str, x: Tensor, q: Tensor, most: int) -> None:
     validation.check_tensor(name, x, q, torch.int32)
     validation.check_shape(name, x, (len(q),))
-    # Reading a GPU's would wait for it.
+    _check_range(name, x, most)
+
+
+def _check_range(name: str, x: Tensor, most: int) -> None:
+    """Only on a CPU, since reading a GPU's would wait for it."""
     if x.is_cpu and not torch.compiler.is_compiling() and ((x < 0) | (x > most)).any():
         raise ValueError(f"{name} must be from 0 to {most} to fit, not {x.tolist()}")
 
