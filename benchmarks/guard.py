@@ -46,7 +46,7 @@ def video(frames: int) -> list[Activations]:
 
 
 def errors(layer: Activations, causal: bool) -> Iterator[float]:
-    q, k, v, scale = layer.padded()
+    q, k, v, scale = layer
     if not causal:  # the simulator need run only the rows that the guard would read
         whole = Request(q, k, v)
         q = q[:, excerpt.spread_rows(excerpt.largest(whole.describe(), whole.tensors), guard.ROWS)]

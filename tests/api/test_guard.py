@@ -66,6 +66,17 @@ def test_layers_without_names_are_all_judged(judged, caplog):
     assert "all such layers use 16 bits" in caplog.text
 
 
+@pytest.mark.parametrize("value", [0, math.nan])
+def test_a_blank_warm_up_does_not_use_up_the_check(judged, monkeypatch, value):
+    monkeypatch.setattr(guard, "_BLANK_CHECKS", 1)
+    blank = [torch.full_like(x, value) for x in normal_inputs(8, 8)]
+    call("1", blank)
+    assert relative_error(call("1", ruinous()), attention(*ruinous())[0]) < 4e-3
+    for _ in range(3):
+        call("2", blank)
+    assert len(judged) == 4
+
+
 def test_it_waits_for_the_end_of_a_capture(judged, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(self_check, "is_capturing", lambda device: True)

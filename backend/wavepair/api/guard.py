@@ -23,9 +23,12 @@ ROWS = 32
 RUINOUS_ERROR = {16: 0.02, 8: 0.2, 6: 0.2, 4: 0.4}
 # Calls that name no layer are judged as one layer, for about a pass through a deep model.
 _UNNAMED_CHECKS = 128
+# A warm-up on zeros or NaN shows nothing, so it does not count. A layer may never get more.
+_BLANK_CHECKS = 16
 
-# Both by layer, and the precision that it asks for.
+# All by layer, and the precision that it asks for.
 _checks: Counter[tuple[str, str]] = Counter()
+_blanks: Counter[tuple[str, str]] = Counter()
 _demoted: set[tuple[str, str]] = set()
 
 
@@ -52,6 +55,9 @@ def demotes(request: Request, route: Route, result: Any) -> bool:
     except torch.OutOfMemoryError:  # a server leaves little free
         stats.warn_once(f"ACCURACY GUARD: no memory to check {who}, which stays in {name}")
         return False
+    if found == 0 and _blanks[layer, asked] < _BLANK_CHECKS:
+        _blanks[layer, asked] += 1
+        _checks[layer, asked] -= 1
     if found <= limit:
         return False
     strict = settings.forced_path()
@@ -98,4 +104,5 @@ def bits(precision: str) -> int:
 def forget() -> None:
     """For a process that goes on to another model, whose layers may have the same names."""
     _checks.clear()
+    _blanks.clear()
     _demoted.clear()
