@@ -156,7 +156,7 @@ def test_a_page_of_minus_one_is_not_the_last_page():
 def test_rotary_tables_must_reach_the_new_tokens():
     caches, tables = torch.zeros(2, 2, 9, 2, 16), torch.ones(2, 3, 8)
     with pytest.raises(ValueError, match="rotary_cos must be from 0 to 2"):
-        wavepair.flash_attn_with_kvcache(Q, *caches, K, V, *tables, cache_seqlens=3)
+        wavepair.flash_attn_with_kvcache(Q, *caches, K, V, *tables, cache_seqlens=0)
     assert not caches.any()
 
 
