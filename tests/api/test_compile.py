@@ -113,7 +113,7 @@ def test_the_later_tensors_compile(served_by):
         return wavepair.flash_attn_func(q, k, v, sinks=sinks, key_mask=key_mask)
 
     inputs = *normal_inputs(5, 9, heads=2), torch.ones(2), torch.arange(9)[None] % 2 == 0
-    with served_by(torch=2):
+    with served_by(hip=2):
         assert torch.equal(compiled(attend)(*inputs), attend(*inputs))
 
 
@@ -125,5 +125,5 @@ def test_a_window_may_follow_an_unbounded_length(served_by):
     shapes = ({1: torch.export.Dim("tokens")},)
     exported = torch.export.export(Windowed(), (normal_inputs(8, 1)[0],), dynamic_shapes=shapes)
     x = normal_inputs(30, 1)[0]
-    with served_by(torch=2):
+    with served_by(hip=2):
         assert torch.equal(exported.module()(x), Windowed()(x))
