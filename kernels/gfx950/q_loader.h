@@ -63,7 +63,9 @@ class QueryLoader {
 
   DEVICE u32 run() const { return !kMayBeNarrow && is_fp8_ ? 16 : 32; }
   DEVICE u32 offset_of(const Lane& lane) const {
-    return lane.row * row_stride_ + run() * lane.half;
+    u32 row = lane.row * row_stride_;
+    pin_vgpr(row);  // or a 64-bit multiply-add may read a register that a page look-up is loading
+    return row + run() * lane.half;
   }
 
   bool is_fp8_;
