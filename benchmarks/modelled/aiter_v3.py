@@ -16,7 +16,9 @@ def why_not(problem: Problem) -> str | None:
         return "AITER v3 has no binary for it"
     if problem.head_dims != (128, 128) and not _is_latent(problem):
         return "AITER v3 has no binary for these head dims, or its jobs are not listed here"
-    path = aiter_binaries.v3_path(problem.arch, "fp8" if problem.fp8 else "bf16")
+    path = aiter_binaries.v3_path(
+        problem.arch, "fp8" if problem.fp8 else "bf16", latent=_is_latent(problem)
+    )
     return None if aiter_binaries.find(path) else f"{path} needs AITER_DIR"
 
 

@@ -11,6 +11,7 @@ from tests.conformance.target import rows
 from tests.conformance.variants import (
     ALIBI,
     ANY_SCALE,
+    EMPTY_ROWS,
     KEY_MASK,
     LSE,
     PAGED,
@@ -68,7 +69,10 @@ def test_a_causal_window_ends_at_the_diagonal(target):
 
 
 @needs(WINDOW, LSE)
-@pytest.mark.parametrize("window", [(70, 0), (0, 70), (-1, 5), (100, -1)])
+@pytest.mark.parametrize(
+    "window",
+    [*(pytest.param(x, marks=needs(EMPTY_ROWS)) for x in [(70, 0), (0, 70), (-1, 5)]), (100, -1)],
+)
 def test_a_window_over_many_blocks(target, compute_units, window):
     """Waves start and end at different blocks. With no left side the first rows see no key."""
     compute_units(1)

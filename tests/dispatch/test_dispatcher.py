@@ -23,7 +23,8 @@ def test_one_process_mixes_calls_and_logs_each_reason_once(simulated, served_by,
     cases = [
         ("hip", {}, {}),
         ("hip", {"kv_heads": 1}, {}),
-        ("torch", {"dim": 64}, {}),
+        ("hip", {"dim": 64}, {}),
+        ("torch", {"dim": 20}, {}),
         ("torch", {"dim": 384}, {}),
         ("torch", {"dtype": torch.float32}, {}),
         ("torch", {}, {"alibi_slopes": slopes}),
@@ -35,17 +36,17 @@ def test_one_process_mixes_calls_and_logs_each_reason_once(simulated, served_by,
                 out = wavepair.flash_attn_func(*inputs, **options)
             exact, _ = attention(*inputs, slopes=options.get("alibi_slopes"))
             assert relative_error(out, exact) < 4e-3
-    for reason in ("head dims 64/64", "head dims 384/384", "float32", "alibi_slopes"):
+    for reason in ("head dims 20/20", "head dims 384/384", "float32", "alibi_slopes"):
         assert sum("not using hip" in line and reason in line for line in caplog.messages) == 1
 
 
 def test_explain_names_the_path_and_every_better_ones_reason(simulated, served_by):
     with served_by():
         assert wavepair.explain(*normal_inputs(4, 4)).path == "hip"
-        explanation = wavepair.explain(*normal_inputs(4, 4), softcap=30.0)
+        explanation = wavepair.explain(*normal_inputs(4, 4), alibi_slopes=torch.ones(1))
     assert explanation.path == "torch"
     assert list(explanation.declined) == ["hip", "aiter", "triton"]
-    assert "not hip: no support for softcap" in str(explanation)
+    assert "not hip: no support for alibi_slopes" in str(explanation)
 
 
 def test_a_forced_path_serves_or_raises(simulated, served_by, monkeypatch):
@@ -53,9 +54,9 @@ def test_a_forced_path_serves_or_raises(simulated, served_by, monkeypatch):
     with served_by(torch=1):
         wavepair.flash_attn_func(*normal_inputs(4, 4))
     monkeypatch.setenv("WAVEPAIR_PATH", "HIP")
-    message = "(?s)WAVEPAIR_PATH=hip.*float16"
+    message = "(?s)WAVEPAIR_PATH=hip.*float32"
     with served_by(), pytest.raises(wavepair.UnsupportedCallError, match=message):
-        wavepair.flash_attn_func(*normal_inputs(4, 4, dtype=torch.float16))
+        wavepair.flash_attn_func(*normal_inputs(4, 4, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("variable", ["WAVEPAIR_PATH", "WAVEPAIR_SIMULATE"])
@@ -81,8 +82,8 @@ def test_an_amd_chip_is_read_from_the_device(monkeypatch):
 def test_without_an_fp8_path_the_call_runs_in_16_bits_and_says_so_once(
     simulated, served_by, caplog
 ):
-    inputs = normal_inputs(4, 4, dim=64)
-    with served_by(torch=3):
+    inputs = normal_inputs(4, 4, dim=96)
+    with served_by(hip=3):
         results = [wavepair.flash_attn_func(*inputs, precision=p) for p in ("fp8", "fp8", "native")]
     assert torch.equal(results[0], results[2])
     assert sum("no FP8 path on gfx942" in line for line in caplog.messages) == 1
@@ -91,8 +92,8 @@ def test_without_an_fp8_path_the_call_runs_in_16_bits_and_says_so_once(
 def test_a_call_that_leaves_fp8_keeps_the_reason(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx950")
     explanation = wavepair.explain(*normal_inputs(4, 4), precision="fp8", softcap=30.0)
-    assert (explanation.path, explanation.precision) == ("torch", "native")
-    assert explanation.declined["hip"].startswith("no support for softcap")
+    assert (explanation.path, explanation.precision) == ("hip", "native")
+    assert "softcap in 8 bits" in explanation.notice
 
 
 def test_threads_get_their_own_results_and_all_are_counted(simulated, served_by):

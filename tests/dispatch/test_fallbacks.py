@@ -54,7 +54,7 @@ def test_a_chip_without_the_format_takes_the_next_more_exact_one_and_says_so_onc
             wavepair.flash_attn_func(q, q, v, precision=asked)
         assert wavepair.explain(q, q, v, precision=asked).precision == served
     notice = f"wavepair: no {asked.upper()} path on {arch} for this call; computing in {served}"
-    assert caplog.messages == [notice] * (asked != served)
+    assert [x.partition(" (hip: ")[0] for x in caplog.messages] == [notice] * (asked != served)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_fp8_is_weighed_against_aiter_where_aiter_would_run_the_16_bit_call(monk
 
 def test_each_step_down_gives_its_own_reason(monkeypatch):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
-    reason = wavepair.explain(*normal_inputs(4, 4, dim=192), precision="mxfp4").declined["hip"]
+    reason = wavepair.explain(*normal_inputs(4, 4, dim=320), precision="mxfp4").declined["hip"]
     assert "'mxfp4'; in mxfp6, no support for precision='mxfp6'; in fp8, " in reason
 
 

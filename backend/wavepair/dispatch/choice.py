@@ -88,6 +88,8 @@ def _best_precision(call: Call, baseline: Baseline | None, ask: Ask) -> Route:
         if route.declined.get(path, why) != why:
             exact.declined[path] = f"{route.declined[path]}; in {step}, {why}"
     notice += f"; computing in {served.name if served.reduced else call.dtype}"
+    if route.path is None and exact.path in route.declined:  # `exact.declined` lacks that path
+        notice += f" ({exact.path}: {route.declined[exact.path]})"
     return replace(exact, asked=call, notice=notice)
 
 
