@@ -59,6 +59,8 @@ class MatrixPhase {
       sched_barrier();
       i > 0 ? keep_alive(k_[i - 1]) : keep_pv_inputs_alive();
       if (i + QK::kReadAhead < kQkMfmas) read_keys(i + QK::kReadAhead);
+      // This loop has no spare registers, so its addresses overwrite the last MFMA's keys.
+      if (Config::Loader::kPaged && QK::kRowBytes == 512) wait_state();
       under(i);
       if (i > 0 && i + QK::kReadAhead >= kQkMfmas) keep_alive(k_[i - 1]);  // no read has taken them
     }

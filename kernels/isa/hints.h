@@ -49,6 +49,13 @@ DEVICE void wait_scalar_loads(const T&... values) {
   UNROLL for (u32 word : words) asm volatile("" ::"s"(word));
 }
 
+// One wait state, across which nothing moves.
+DEVICE void wait_state() {
+  sched_barrier();
+  asm volatile("s_nop 0");
+  sched_barrier();
+}
+
 // An 8-byte instruction that straddles a 32-byte fetch issues 4 cycles late. A run of them that
 // starts here never straddles.
 template <int kLog2Bytes = 3>

@@ -73,7 +73,8 @@ struct Subtree {
                         __builtin_elementwise_fma(minus_mean[1], sums[2], sums[1]));
     };
 
-    UNROLL for (int i = 0; i < kTiles / 4; ++i) signs[i] |= kTwoSignBits;
+    // Pinned, or `hold` would keep only a copy of these constants.
+    UNROLL for (int i = 0; i < kTiles / 4; ++i) pin_vgpr(signs[i] |= kTwoSignBits);
     u32x4 w = direction();
 #pragma nounroll
     for (u32 round = 0; round < rounds; ++round) {
