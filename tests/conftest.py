@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 from contextlib import contextmanager
 from importlib import import_module
@@ -23,11 +24,28 @@ if not torch.cuda.is_available() and find_spec("triton"):
         import_module("wavepair.paths.triton.sparse")
 
 
+# Each takes from half a minute to three, and most have a sibling on another chip or framework.
+EXHAUSTIVE = {
+    "test_inside[vllm-0.34.0]",
+    "test_installed_outside_the_checkout_it_runs_and_has_changed_nothing_else[git_url]",
+    "test_fp8_prefill_runs_on_the_gfx950_kernel_in_each_rank_without_aiter[vllm]",
+    "test_no_swept_call_through_a_plugin_is_slower_than_the_stock_call[gfx950]",
+    "test_prefill_reads_an_mi300xs_fp8_cache[sglang]",
+    "test_prefill_runs_in_int8_on_both_chips[vllm]",
+    "test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend[sglang-gfx950]",
+    "test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend[vllm-gfx942]",
+    "test_the_amd_builds_are_right_in_the_simulator[gfx950]",
+    "test_the_int8_video_is_close_to_the_16_bit_one[gfx950]",
+    "test_the_rotation_removes_three_tenths_of_the_total",
+}
+
+
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.name in EXHAUSTIVE and os.environ.get("EXHAUSTIVE") != "1":
+            item.add_marker(pytest.mark.skip(reason="long; `EXHAUSTIVE=1 make test` runs it"))
 
 
 @pytest.fixture(autouse=True)

@@ -82,7 +82,9 @@ def test_needles_constant_values_and_nan_each_keep_to_their_sequence(chip):
 
 
 @pytest.mark.slow
-def test_the_order_is_as_good_as_the_methods_and_the_bits_repeat(compute_units, monkeypatch):
+def test_the_order_is_as_good_as_the_methods_and_the_bits_repeat(
+    compute_units, monkeypatch, served_by
+):
     """The second run is a public call, with other garbage in memory and other shares of the CUs."""
     q, k, v = sparse.by_position((8, 12, 12))
     outcome = sparse_kernels.run(MI355X, q, k, v, density=0.25)
@@ -94,8 +96,8 @@ def test_the_order_is_as_good_as_the_methods_and_the_bits_repeat(compute_units, 
     compute_units(3, "gfx950")
     monkeypatch.setenv("WAVEPAIR_PATH", "hip")
     monkeypatch.setenv("WAVEPAIR_SELF_CHECK", "off")
-    assert torch.equal(wavepair.flash_attn_func(q, k, v, density=0.25), outcome.out)
-    assert wavepair.stats()["hip"] == wavepair.stats()["sparse"] == 1
+    with served_by(hip=1, sparse=1):
+        assert torch.equal(wavepair.flash_attn_func(q, k, v, density=0.25), outcome.out)
 
 
 @pytest.mark.slow

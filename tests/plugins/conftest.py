@@ -8,7 +8,9 @@ from wavepair.paths import aiter, hip
 from wavepair.plugins import masks
 
 # These run only in their framework's environment, where test_inside_frameworks.py starts them.
-collect_ignore = [f"inside_{name}" for name in ("sglang", "vllm") if find_spec(name) is None]
+collect_ignore = [
+    f"inside_{name}" for name in ("sglang", "vllm", "vllm_omni") if find_spec(name) is None
+]
 
 
 def pytest_configure(config):

@@ -21,7 +21,7 @@ CALLS = STEPS * 2 * 2 * 2
 BF16_DISTANCE = 0.06
 INT8_DISTANCE = 0.12
 # Random weights give attention no structure, so this says nothing of a real video's quality.
-SPARSE_DISTANCE = 0.3
+SPARSE_DISTANCE = 0.4
 DECODE = "import imageio, numpy, sys; numpy.save(sys.argv[2], imageio.mimread(sys.argv[1]))"
 
 

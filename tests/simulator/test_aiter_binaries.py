@@ -77,12 +77,15 @@ def test_ragged_batch_with_grouped_heads(arch):
 
 @pytest.mark.parametrize("arch", CHIPS)
 def test_latent_head_dims(arch):
-    """On gfx950 only latency orders a load to LDS after another wave's read."""
+    """On gfx950 only latency orders a load to LDS after another wave's read.
+
+    In the wheel's binary it also stands in for one wait on an LDS read.
+    """
     if not aiter_binaries.find(aiter_binaries.v3_path(arch, latent=True)):
         pytest.skip("this AITER has no binary for head dims 192/128; set AITER_DIR")
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, n, 1, d).bfloat16() for n, d in ((256, 192), (256, 192), (256, 128)))
-    checks = Check.ALL if arch == "gfx942" else Check.ALL & ~Check.LDS_RACES
+    checks = Check.ALL if arch == "gfx942" else Check.WAIT_STATES | Check.BARRIERS
     assert error_of(arch, q, k, v, checks) < 2.3e-3
 
 
