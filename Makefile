@@ -4,15 +4,16 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 OLDER_RELEASES := $(addprefix .cache/releases/,sglang-0.5.23 vllm-0.33.0 vllm-0.34.0)
 
-.PHONY: demo test quick lint kernels clean
+.PHONY: demo test quick lint kernels frameworks clean
 .SILENT: .venv/created .venv/installed .venv-sglang/installed .venv-vllm/installed .cache/hip
 .SILENT: $(OLDER_RELEASES) .cache/releases/vllm-omni
 
 demo: kernels
 	$(BIN)/python -m examples.demo $(ARGS)
 
-test: lint kernels .venv-sglang/installed .venv-vllm/installed $(OLDER_RELEASES) .cache/hip
-test: .cache/releases/vllm-omni
+# Neither mypy nor pip fills two cores alone.
+test: kernels
+	$(MAKE) --no-print-directory -j2 lint frameworks .cache/hip
 	$(PYTEST) $(ARGS)
 
 quick: lint kernels
@@ -26,6 +27,8 @@ lint: .venv/installed
 
 kernels: .venv/installed
 	$(BIN)/python -m toolchain
+
+frameworks: .venv-sglang/installed .venv-vllm/installed $(OLDER_RELEASES) .cache/releases/vllm-omni
 
 clean:
 	rm -rf .venv .venv-sglang .venv-vllm .cache backend/wavepair/code_objects

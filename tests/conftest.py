@@ -36,7 +36,12 @@ EXHAUSTIVE = {
     "test_prefill_runs_on_our_16_bit_kernel_and_decode_on_the_default_backend[vllm-gfx942]",
     "test_the_amd_builds_are_right_in_the_simulator[gfx950]",
     "test_the_int8_video_is_close_to_the_16_bit_one[gfx950]",
+    "test_the_kernel_adds_little_error",
     "test_the_rotation_removes_three_tenths_of_the_total",
+    "test_the_second_step_is_sparse_in_the_second_layer[gfx942]",
+    "test_the_video_matches_the_stock_backends[gfx950]",
+    "test_windows_sinks_and_latent_attention_run_on_both_chips[sglang-DeepSeek V3]",
+    "test_windows_sinks_and_latent_attention_run_on_both_chips[vllm-Gemma 3]",
 }
 
 

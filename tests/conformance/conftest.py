@@ -31,6 +31,7 @@ def _places(variant):
 def _row(variant, arch, device):
     place = "gpu" if device == "cuda" else arch
     marks = [pytest.mark.gpu] * (device == "cuda")
+    marks += [pytest.mark.slow] * (device == "cpu" and variant.brief)
     return pytest.param(
         (variant, arch, device), id=f"{variant.path}-{place}-{variant}", marks=marks
     )
