@@ -81,6 +81,14 @@ def target(row, monkeypatch, served_by, caplog):
 
 
 @pytest.fixture
+def exact_logits(target, monkeypatch):
+    """Smoothing leaves a lone channel of Q and K as exact as it was."""
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    if target.variant.head_dims[0] > 128:  # the rotation's entries are no powers of two there
+        monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
+
+
+@pytest.fixture
 def compute_units(target):
     """Call it to plan for another number of CUs, which a real GPU runs just as well."""
     chip_of = devices.chip_of

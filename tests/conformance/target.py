@@ -140,7 +140,10 @@ class Target:
         assert out.dtype == self.out_dtype and out.shape == exact_out.shape
         assert relative_error(out, exact_out) < slack * self.tolerance.out
         distance, size = (out - exact_out).norm(dim=-1), exact_out.norm(dim=-1)
-        assert (distance <= 4 * slack * self.tolerance.out * size).all()
+        # A row of subnormals errs by up to half their spacing in each channel, whatever its size.
+        limits = torch.finfo(self.out_dtype)
+        underflow = limits.tiny * limits.eps / 2 * out.shape[-1] ** 0.5 * (size > 0)
+        assert (distance <= 4 * slack * self.tolerance.out * size + underflow).all()
         if lse is not None:
             assert lse.dtype == torch.float32
             limit = slack * self.tolerance.lse

@@ -87,6 +87,7 @@ def test_fnuz_is_never_read_as_ocp(target, monkeypatch, dtype, value):
 def test_blocks_of_very_different_sizes(target):
     q, k, v = target.inputs(64, 384)
     k[:, :128] *= 2**-12
-    v[:, 128:256] *= 2**40
-    v[:, 256:] *= 2**-40
+    factor = 2**12 if target.dtypes[2] == torch.float16 else 2**40
+    v[:, 128:256] *= factor
+    v[:, 256:] /= factor
     target.check(target.attend(q, k, v), attention(q, k, v))

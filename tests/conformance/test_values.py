@@ -20,8 +20,9 @@ from tests.support.reference import attention, relative_error
 core, needs = pytest.mark.core, pytest.mark.needs
 
 
-@pytest.mark.parametrize(("scale", "expected"), [(1.0, 0.8808), (None, 0.5441)])
-def test_the_scale_is_used(target, scale, expected):
+@pytest.mark.parametrize("scale", [1.0, None])
+def test_the_scale_is_used(target, scale):
+    expected = 1 / (1 + math.exp(-2 * (scale or target.variant.head_dims[0] ** -0.5)))
     out, _ = target.attend(*target.with_logits([0, 2], [0, 1]), softmax_scale=scale)
     assert rows(out) == pytest.approx([expected], rel=min(target.tolerance.constant, 0.03))
 
@@ -46,10 +47,12 @@ def test_causal_rows_above_the_first_key_are_empty(target):
 
 @needs(LSE)
 @pytest.mark.parametrize("exponent", [6, 13, 30, 100, 127])
-def test_logits_of_any_finite_size(target, exponent):
+def test_logits_of_any_finite_size(target, exact_logits, exponent):
     """In one head all are negative, in one they rise, and in one they fall."""
     if target.variant.precision == "int8":
         exponent = min(exponent, 100)  # beyond that its descales overflow, and rows are NaN
+    if target.variant.has(QUANTIZES) and target.dtypes[1] == torch.float16:
+        exponent = min(exponent, 15 + 40)  # a scale above 2^40 is refused in 8 bits
     signs = torch.tensor([[-1, -1, -1], [-1, 0, 1], [1, 0, -1]]).repeat_interleave(130, dim=1)
     # What the keys' format cannot hold goes into their descale, or else into the scale.
     held = min(exponent, math.frexp(torch.finfo(target.dtypes[1]).max)[1] - 1)
@@ -116,7 +119,7 @@ def test_what_is_not_finite_never_becomes_finite(target, bad):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("peak_at", [0, -1], ids=["first", "last"])
-def test_small_probabilities_do_not_vanish(target, compute_units, peak_at):
+def test_small_probabilities_do_not_vanish(target, exact_logits, compute_units, peak_at):
     """One key has a logit of about 8, 11 or 14. V is 1, but 0 at that key after channel 0."""
     compute_units(1)  # a KV split without the peak would hide the fault
     keys, peaks = 32760 if target.device == "cuda" else 640, torch.tensor([12.0, 16, 20])
@@ -134,10 +137,12 @@ def test_small_probabilities_do_not_vanish(target, compute_units, peak_at):
             assert rows(out[..., 1:], head) == target.approx([share])
 
 
-def test_large_probabilities_do_not_clip(target, compute_units):
-    """Each head has another spread of logits. FP8 holds the inputs, rotated or not."""
+def test_large_probabilities_do_not_clip(target, exact_logits, compute_units):
+    """Each head has another spread of logits. The format holds the inputs, rotated or not."""
     compute_units(5)
     q, k, v = (x.to(torch.float8_e4m3fn).float() for x in target.inputs(32, 380, heads=5))
+    if target.variant.precision == "mxfp4":
+        q, k = (x.sign() * x.abs().log2().round().exp2() for x in (q, k))
     q[..., 1:], k[..., 1:] = 0, 0
     q *= torch.tensor([0.25, 1, 2, 4, 8])[:, None]
     q, k, v = target.rounded(q, k, v)
