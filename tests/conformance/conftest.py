@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.conformance.target import Target
-from tests.conformance.variants import AMD, VARIANTS
+from tests.conformance.variants import AMD, EIGHT_BIT, VARIANTS
 from tests.support import amd
 from wavepair.core import devices
 from wavepair.dispatch import dispatcher
@@ -31,7 +31,8 @@ def _places(variant):
 def _row(variant, arch, device):
     place = "gpu" if device == "cuda" else arch
     marks = [pytest.mark.gpu] * (device == "cuda")
-    marks += [pytest.mark.slow] * (device == "cpu" and variant.brief)
+    interprets_8bit = variant.path == "triton" and variant.has(EIGHT_BIT)
+    marks += [pytest.mark.slow] * (device == "cpu" and (variant.brief or interprets_8bit))
     return pytest.param(
         (variant, arch, device), id=f"{variant.path}-{place}-{variant}", marks=marks
     )

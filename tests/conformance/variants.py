@@ -9,8 +9,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP8 = "fp8"  # the chip's own e4m3
 AMD = ("gfx942", "gfx950")
 ANY = ("cpu", "any GPU")
-FP8_GPUS = (*AMD, "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
-WITH_FP8 = ("cpu", *FP8_GPUS)
+WITH_FP8 = ("cpu", *AMD, "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 
 # Every row has causal masks, grouped KV heads and varlen. A row that lacks one of these options
 # must refuse it by name, so the table cannot fall behind the code.
@@ -100,8 +99,7 @@ VARIANTS = [
     Variant("aiter", AMD, AITER, FP16, head_dims=(64, 64), brief=True),
     Variant("triton", ANY, TRITON, BF16),
     Variant("triton", ANY, TRITON, FP16, brief=True),
-    Variant("triton", FP8_GPUS, UNPAGED, BF16, precision="fp8"),
-    Variant("triton", ("cpu",), UNPAGED, BF16, precision="fp8", brief=True),
+    Variant("triton", WITH_FP8, UNPAGED, BF16, precision="fp8"),
     Variant("triton", ("sm_90",), UNPAGED, BF16, None, "fp8", settings=EXACT_P, brief=True),
     Variant("triton", ("cpu", *AMD), UNPAGED, BF16, precision="int8", brief=True),
     Variant("triton", ("sm_90",), UNPAGED, BF16, precision="int8"),
