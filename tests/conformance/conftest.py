@@ -83,8 +83,7 @@ def target(row, monkeypatch, served_by, caplog):
 
 @pytest.fixture
 def exact_logits(target, monkeypatch):
-    """Smoothing leaves a lone channel of Q and K as exact as it was."""
-    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")
+    """A lone channel of Q and K that the format holds is still held after smoothing."""
     if target.variant.head_dims[0] > 128:  # the rotation's entries are no powers of two there
         monkeypatch.setenv("WAVEPAIR_FP8_ROTATE", "off")
 

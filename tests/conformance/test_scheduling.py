@@ -85,7 +85,8 @@ def test_kv_splits_of_ragged_sequences(target, split, page_size):
 
 
 @needs(KV_SPLITS)
-def test_kv_splits_combine_whatever_their_logits(target, exact_logits, split):
+def test_kv_splits_combine_whatever_their_logits(target, exact_logits, split, monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")  # so that FP8 holds these keys exactly
     split(32)
     large = 128 if target.dtypes[1].itemsize == 1 else 2**15
     peak = 16 if target.variant.precision == "mxfp4" else 20  # which has one bit of mantissa
