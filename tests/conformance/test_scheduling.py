@@ -89,7 +89,7 @@ def test_kv_splits_combine_whatever_their_logits(target, exact_logits, split, mo
     monkeypatch.setenv("WAVEPAIR_FP8_MEAN_KEY", "keep")  # so that FP8 holds these keys exactly
     split(32)
     large = 128 if target.dtypes[1].itemsize == 1 else 2**15
-    peak = 16 if target.variant.precision == "mxfp4" else 20  # which has one bit of mantissa
+    peak = 16 if target.variant.precision == "mxfp4" else 20  # E2M1 cannot hold 20
     logits = [[-large] * 1000 + [0] * 1048, [0] * 1500 + [large] * 548, [peak] + [0] * 2047]
     inputs = target.with_logits(logits, [0] + [1] * 1199 + [3] * 848)
     out, lse = target.attend(*inputs, softmax_scale=OCTAVES, return_lse=True)

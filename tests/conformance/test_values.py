@@ -51,8 +51,9 @@ def test_logits_of_any_finite_size(target, exact_logits, exponent):
     """In one head all are negative, in one they rise, and in one they fall."""
     if target.variant.precision == "int8":
         exponent = min(exponent, 100)  # beyond that its descales overflow, and rows are NaN
-    if target.variant.has(QUANTIZES) and target.dtypes[1] == torch.float16:
-        exponent = min(exponent, 15 + 40)  # a scale above 2^40 is refused in 8 bits
+    hip_quantizes = target.variant.path == "hip" and target.variant.has(QUANTIZES)
+    if hip_quantizes and target.dtypes[1] == torch.float16:
+        exponent = min(exponent, 15 + 40)  # fp16 holds 2^15, and a scale above 2^40 is refused
     signs = torch.tensor([[-1, -1, -1], [-1, 0, 1], [1, 0, -1]]).repeat_interleave(130, dim=1)
     # What the keys' format cannot hold goes into their descale, or else into the scale.
     held = min(exponent, math.frexp(torch.finfo(target.dtypes[1]).max)[1] - 1)
@@ -138,7 +139,7 @@ def test_small_probabilities_do_not_vanish(target, exact_logits, compute_units, 
 
 
 def test_large_probabilities_do_not_clip(target, exact_logits, compute_units):
-    """Each head has another spread of logits. The format holds the inputs, rotated or not."""
+    """Each head has another spread of logits. The format holds the inputs exactly."""
     compute_units(5)
     q, k, v = (x.to(torch.float8_e4m3fn).float() for x in target.inputs(32, 380, heads=5))
     if target.variant.precision == "mxfp4":
