@@ -1,11 +1,12 @@
 """The error of sparse attention on V-JEPA 2's activations, beside two simpler methods.
 
 See docs/reference/sparse.md. The method runs in PyTorch with each kernel's tiles. `--precisions`
-adds public calls, on whichever path serves them here.
+adds public calls to the Hopper kernel.
 """
 
 import argparse
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import mean
@@ -18,6 +19,7 @@ import real_inputs
 import wavepair
 from examples.activations import Activations
 from wavepair.cli import display
+from wavepair.cli.ours import setting
 from wavepair.core import sparse_method
 from wavepair.core.sparse_method import Selection, Tiling, ordered
 from wavepair.dispatch.accuracy import relative_error
@@ -43,8 +45,13 @@ def ours(layer: Activations, density: float, tiling: Tiling) -> Tensor:
 
 
 def public(layer: Activations, density: float, precision: str) -> Tensor:
+    """The path is forced, since routing would run so small a call dense."""
     q, k, v, scale = layer.padded()
-    out = wavepair.flash_attn_func(q, k, v, 0.0, scale, precision=precision, density=density)
+    before = Counter(wavepair.stats())
+    with setting("WAVEPAIR_PATH", "triton"):
+        out = wavepair.flash_attn_func(q, k, v, 0.0, scale, precision=precision, density=density)
+    if "sparse" not in Counter(wavepair.stats()) - before:
+        raise SystemExit(f"a {precision} call at density {density} ran dense on {q.device}")
     return out[0, ..., : layer.v.shape[-1]].transpose(0, 1)
 
 
@@ -113,7 +120,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             ]
             print(f"\n{clip} at density {density}: relative L2 error of each layer")
             print(display.table(["", *map(str, captured), "mean", "over plain"], rows), flush=True)
-    print(wavepair.stats())
 
 
 if __name__ == "__main__":

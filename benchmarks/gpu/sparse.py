@@ -20,6 +20,7 @@ from wavepair.cli.timing import Contender
 from wavepair.core import devices, sparse_method
 from wavepair.core.call import Call, Operands
 from wavepair.dispatch import samples
+from wavepair.dispatch.accuracy import relative_error
 from wavepair.paths.triton import arguments
 from wavepair.paths.triton.sparse import Selector
 
@@ -65,7 +66,8 @@ def given_our_mask(call: Call, operands: Operands) -> Iterator[Contender]:
     lists = *listed(partial_block), *listed(exact & ~partial_block)
     mask = BlockMask.from_kv_blocks(*lists, seq_lengths=(call.seqlen_q, call.seqlen_k))
     flex = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
-    yield Contender("FlexAttention", partial(flex, q, k, v, block_mask=mask, enable_gqa=True))
+    flexed = partial(flex, q, k, v, block_mask=mask, enable_gqa=True)
+    yield Contender("FlexAttention", flexed)
     if peers.has_flash_attention_4():
         blocks = import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
         attend = partial(
@@ -73,6 +75,9 @@ def given_our_mask(call: Call, operands: Operands) -> Iterator[Contender]:
             *(x.transpose(1, 2) for x in (q, k, v)),
             block_sparse_tensors=blocks(*lists, block_size=(_BLOCK, _BLOCK)),
         )
+        distance = relative_error(attend()[0].transpose(1, 2), flexed())
+        if not distance < 0.01:  # two bf16 results differ by about 0.003
+            raise SystemExit(f"the peers read our mask differently: {distance:.3f} apart")
         yield Contender("FlashAttention-4", attend)
 
 
