@@ -57,7 +57,7 @@ class Smoother:
             triton.next_power_of_2(call.head_dim), call.precision.removes_mean_key,
             call.precision.rotate, overlaps,
         )  # fmt: skip
-        self._kernel = _kernel(variant, overlaps and call.varlen)
+        self._kernel = _kernel(variant, overlaps and (call.varlen or call.sparse))
         self._programs, self._size = call.batch * call.kv_heads, most_bytes(call) // 2
 
     def __call__(self, problem: Problem, operands: Operands, key_mask: Table | None) -> Tensor:

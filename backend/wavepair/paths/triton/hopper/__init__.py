@@ -50,9 +50,10 @@ class Launcher:
     """Precomputes all that it can, for host time.
 
     The launches are the work list, smoothing, quantizing and attention, where a call needs them.
-    The first waits for the stream, and so for the passes of a sparse call. A later one may start
-    early, as a programmatic dependent launch, but waits for the one before it to end before it
-    reads that one's results, or ends itself.
+    The first waits for the stream. A later one may start early, as a programmatic dependent
+    launch, but waits for the one before it to end before it reads that one's results, or ends
+    itself. A sparse call's passes stand in for the work list: the last of them lets smoothing
+    start only once the order and the means, which quantizing reads, are written.
     """
 
     name = "hopper"

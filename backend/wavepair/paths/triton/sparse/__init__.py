@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from wavepair.core import config, sparse_method
@@ -30,8 +31,16 @@ _DIM, _PART, _UNIT = DIM.value, PART.value, UNIT.value
 class _Variant(Constants):
     signature: str = ""  # the inputs' type, where a kernel reads them
     outliers: bool = False  # the level before the tree's first
+    fused: bool = False  # one program takes a whole group through a level
+    part: int = _PART  # the most tokens that one program takes
     copies: bool = False  # K and V are written in their order, after their means
     row_step: int = 1
+
+
+class _Level(NamedTuple):
+    variant: _Variant
+    depth: int  # a head has 2^depth groups
+    parts: int  # of the largest group
 
 
 class Selected(NamedTuple):
@@ -55,12 +64,9 @@ class Selector:
         self._keys = self.mean_keys + copies * self._blocks * _UNIT
         self._heads = call.batch * (call.heads + call.kv_heads)
         self._tokens = call.batch * (call.heads * call.seqlen_q + call.kv_heads * call.seqlen_k)
-        # Each level's groups, and the parts of its largest. The first has only the outliers.
-        units = max(self._tiles, self._blocks)
-        depths = [0, *range((max(self._tiles, self._blocks - 1) - 1).bit_length())]
-        self._levels = [(depth, -(-units * _UNIT // (_PART << depth))) for depth in depths]
-        self._counts = 256 * self._heads * max(parts << depth for depth, parts in self._levels)
-        self._lines = order.LINE.value * self._heads << depths[-1]
+        self._levels = _levels(self._tiles, self._blocks)
+        self._counts = 256 * self._heads * max(x.parts << x.depth for x in self._levels)
+        self._lines = order.LINE.value * self._heads << self._levels[-1].depth
 
     def most_bytes(self, beside: int) -> int:
         """With what the caller allocates `beside` the result, by when the features are freed."""
@@ -97,7 +103,7 @@ class Selector:
         bases = q.new_empty(self._heads * features.BASIS.value, dtype=torch.float32)
         launch(features.find_basis, self._typed, self._heads, bases, *inputs)
         points = q.new_empty(self._tokens * FEATURES.value, dtype=torch.bfloat16)
-        norms, parts = q.new_empty(self._tokens, dtype=torch.float32), self._levels[0][1]
+        norms, parts = q.new_empty(self._tokens, dtype=torch.float32), self._levels[0].parts
         programs = self._heads * parts
         launch(features.project, self._typed, programs, points, norms, bases, *inputs, parts)
 
@@ -105,10 +111,10 @@ class Selector:
         codes = q.new_empty(self._tokens, dtype=torch.uint8)
         counts = q.new_empty(self._counts, dtype=torch.int32)
         lines = q.new_empty(self._lines, dtype=torch.float32)
-        for nth, (depth, parts) in enumerate(self._levels):
-            variant, programs = _Variant(outliers=nth == 0), self._heads * parts << depth
-            source, level = points if nth else norms, (old, codes, counts, problem, depth, parts)
-            if nth and parts == 1:
+        for variant, depth, parts in self._levels:
+            programs, source = self._heads * parts << depth, norms if variant.outliers else points
+            level = old, codes, counts, problem, depth, parts
+            if variant.fused:
                 launch(order.split, variant, programs, new, lines, source, *level)
             else:
                 launch(order.aim, variant, self._heads << depth, lines, source, old, problem, depth)
@@ -124,12 +130,18 @@ class Selector:
         ties, lengths, queue = (table.new_empty(all_tiles, dtype=torch.int32) for _ in range(3))
         seen = table.new_empty(all_tiles * mean_blocks * 4, dtype=torch.int32)
         found = Lists(places, table, lengths, seen, queue, counters, self._blocks, mean_blocks)
-        budget = sparse_method.budget(call.density, call.heads * self._tiles * self._blocks)
+        pairs = call.heads * self._tiles * self._blocks
+        budget = sparse_method.budget(call.density, pairs)
         limits = lists.Limits(
             sparse_method.floor(call.density, self._blocks), *divmod(budget, 2**30)
         )
-        for function in lists.take_floor, lists.count_low_bytes, lists.count_ties, lists.write:
-            launch(function, plain, all_tiles, ties, problem, found, limits)
+        for function, programs in (
+            (lists.take_floor, all_tiles),
+            (lists.count_low_bytes, call.batch * -(-pairs // lists.COUNTED.value)),
+            (lists.count_ties, all_tiles),
+            (lists.write, all_tiles),
+        ):
+            launch(function, plain, programs, ties, problem, found, limits)
         programs = call.all_heads * -(-self._tiles // lists.QUEUED.value)
         launch(lists.enqueue, plain, programs, table, problem, found, call.chip.compute_units or 1)
         return found
@@ -138,6 +150,17 @@ class Selector:
         self, function: Any, variant: _Variant, programs: int, first: Tensor, *rest: Any
     ) -> None:
         _kernel(function, variant).launch(first.device, programs, first, *rest)
+
+
+def _levels(tiles: int, blocks: int) -> list[_Level]:
+    """The first only sets aside a block of outliers. The others halve what is left."""
+    levels = [_Level(_Variant(outliers=True), 0, -(-max(tiles, blocks) * _UNIT // _PART))]
+    units = max(tiles, blocks - 1)
+    for depth in range((units - 1).bit_length()):
+        tokens = -(-units >> depth) * _UNIT
+        part = min(triton.next_power_of_2(tokens), _PART)
+        levels.append(_Level(_Variant(fused=tokens <= part, part=part), depth, -(-tokens // part)))
+    return levels
 
 
 @cache

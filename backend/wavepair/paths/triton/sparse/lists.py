@@ -17,6 +17,7 @@ from wavepair.paths.triton.numerics import steps
 from wavepair.paths.triton.sparse.ranking import ALWAYS
 from wavepair.paths.triton.sparse.tokens import UNIT, follow
 
+COUNTED = tl.constexpr(2048)  # errors that one program of `count_low_bytes` takes
 QUEUED = tl.constexpr(16)  # tiles that one program of `enqueue` places
 
 _CHUNK = tl.constexpr(256)
@@ -78,20 +79,22 @@ def take_floor(
         taken, room = _take(error, threshold, room)
         tl.store(_row(lists) + block, ALWAYS, taken)
         histogram += tl.histogram(tl.where(taken, ALWAYS, error) >> 8 & 255, 256, error >= 0)
-    _add(problem, lists, _HIGH_BYTES, histogram)
+    _add(_counters_of(problem, lists, _locate(problem)[0]) + _HIGH_BYTES, histogram)
 
 
 @triton.jit
 def count_low_bytes(
     ties: tl.tensor, problem: Problem, lists: Lists, limits: Limits, variant: tl.constexpr
 ) -> None:
+    """A program takes many tiles' errors, because the programs queue to add to the counters."""
     follow()
-    high, _ = _find_byte(problem, lists, _HIGH_BYTES, _budget(limits))
-    histogram = tl.zeros([256], tl.int32)
-    for start in steps(0, lists.blocks, _CHUNK):
-        error = _load(lists, start + tl.arange(0, _CHUNK))
-        histogram += tl.histogram(error & 255, 256, error >> 8 == high)
-    _add(problem, lists, _LOW_BYTES, histogram)
+    pairs = tl.cast(problem.heads * tl.cdiv(problem.seqlen_q, UNIT), tl.int64) * lists.blocks
+    parts = tl.cdiv(pairs, COUNTED)
+    sequence, first = tl.program_id(0) // parts, tl.program_id(0) % parts * COUNTED
+    own, pair = _counters_of(problem, lists, sequence), first + tl.arange(0, COUNTED)
+    high, _ = _find_byte(own + _HIGH_BYTES, _budget(limits))
+    error = tl.load(lists.table + sequence * pairs + pair, pair < pairs, -1).to(tl.int32)
+    _add(own + _LOW_BYTES, tl.histogram(error & 255, 256, error >> 8 == high))
 
 
 @triton.jit
@@ -213,9 +216,8 @@ def _take(error: tl.tensor, threshold: tl.tensor, room: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _add(problem: Problem, lists: Lists, which: tl.constexpr, histogram: tl.tensor) -> None:
-    target = _counters_of(problem, lists, _locate(problem)[0]) + which + tl.arange(0, 256)
-    tl.atomic_add(target, histogram.to(tl.int64), histogram > 0, sem="relaxed")
+def _add(bins: tl.tensor, histogram: tl.tensor) -> None:
+    tl.atomic_add(bins + tl.arange(0, 256), histogram.to(tl.int64), histogram > 0, sem="relaxed")
 
 
 @triton.jit
@@ -224,18 +226,18 @@ def _budget(limits: Limits) -> tl.tensor:
 
 
 @triton.jit
-def _find_byte(problem: Problem, lists: Lists, which: tl.constexpr, wanted: tl.tensor) -> tl.tuple:
+def _find_byte(bins: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """That of the `wanted`th largest, and how many with that byte are wanted."""
-    source = _counters_of(problem, lists, _locate(problem)[0]) + which
-    counts = tl.load(source + 255 - tl.arange(0, 256))
+    counts = tl.load(bins + 255 - tl.arange(0, 256))
     above = tl.cumsum(counts, 0) < wanted
     return 255 - tl.sum(above.to(tl.int32)), wanted - tl.sum(tl.where(above, counts, 0))
 
 
 @triton.jit
 def _find_threshold(problem: Problem, lists: Lists, limits: Limits) -> tl.tuple:
-    high, wanted = _find_byte(problem, lists, _HIGH_BYTES, _budget(limits))
-    low, wanted = _find_byte(problem, lists, _LOW_BYTES, wanted)
+    own = _counters_of(problem, lists, _locate(problem)[0])
+    high, wanted = _find_byte(own + _HIGH_BYTES, _budget(limits))
+    low, wanted = _find_byte(own + _LOW_BYTES, wanted)
     return high << 8 | low, wanted
 
 

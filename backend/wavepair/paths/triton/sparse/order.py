@@ -14,7 +14,7 @@ from wavepair.core import sparse_method
 from wavepair.paths.triton.arguments import Problem
 from wavepair.paths.triton.numerics import convert, dot, steps
 from wavepair.paths.triton.sparse.features import rows_at
-from wavepair.paths.triton.sparse.tokens import FEATURES, PART, UNIT, follow, nth_head, sample
+from wavepair.paths.triton.sparse.tokens import FEATURES, UNIT, follow, nth_head, sample
 
 LINE = tl.constexpr(FEATURES + 4)  # a group's direction and offset, aligned
 
@@ -61,13 +61,13 @@ def measure(
 ) -> None:  # fmt: skip
     follow()
     group = _group(problem, depth, parts, variant)
-    first, line = group.part * PART, lines + (tl.program_id(0) // parts).to(tl.int64) * LINE
+    first, line = group.part * variant.part, lines + (tl.program_id(0) // parts).to(tl.int64) * LINE
     if (first < group.size) & (group.cut < group.size):
         offset = tl.load(line + FEATURES)
         if not variant.outliers:  # in the fewest columns that the matrix unit takes
             direction = tl.load(line + tl.arange(0, FEATURES))[:, None].broadcast_to(FEATURES, 16)
             direction = convert(direction, tl.bfloat16)
-        for start in steps(first, tl.minimum(first + PART, group.size), _CHUNK):
+        for start in steps(first, tl.minimum(first + variant.part, group.size), _CHUNK):
             place = start + tl.arange(0, _CHUNK)
             x = _load(points, order, group, tl.minimum(place, group.size - 1), variant)
             value = offset + (-32 * x if variant.outliers else tl.max(dot(x, direction), 1))
@@ -75,7 +75,7 @@ def measure(
             target = codes + group.head.start + group.start + place
             tl.store(target, code.to(tl.uint8), place < group.size)
         tl.debug_barrier()  # read back, so that each byte is in one thread only
-        place = first + tl.arange(0, PART)
+        place = first + tl.arange(0, variant.part)
         stored = tl.load(codes + group.head.start + group.start + place, place < group.size, 0)
         histogram = tl.histogram(stored.to(tl.int32), 256, place < group.size)
         tl.store(counts + tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256), histogram)
@@ -88,17 +88,19 @@ def partition(
 ) -> None:  # fmt: skip
     follow()
     group = _group(problem, depth, parts, variant)
-    first, base, splits = group.part * PART, group.head.start + group.start, group.cut < group.size
+    first, base = group.part * variant.part, group.head.start + group.start
+    splits = group.cut < group.size
     if first < group.size:
-        place = first + tl.arange(0, PART)
+        place = first + tl.arange(0, variant.part)
         token = place if variant.outliers else tl.load(order + base + place, place < group.size)
         code = tl.load(codes + base + place, (place < group.size) & splits, 0).to(tl.int32)
 
-        byte, row = tl.arange(0, 256), tl.arange(0, 8)[:, None]
+        at_once: tl.constexpr = 1 if variant.fused else 8
+        byte, row = tl.arange(0, 256), tl.arange(0, at_once)[:, None]
         histograms = counts + (tl.program_id(0) - group.part).to(tl.int64) * 256 + byte[None, :]
-        totals, earliers = tl.zeros([8, 256], tl.int32), tl.zeros([8, 256], tl.int32)
-        filled = tl.where(splits, tl.cdiv(group.size, PART), 0)
-        for part in steps(0, filled, 8):
+        totals, earliers = tl.zeros([at_once, 256], tl.int32), tl.zeros([at_once, 256], tl.int32)
+        filled = tl.where(splits, tl.cdiv(group.size, variant.part), 0)
+        for part in steps(0, filled, at_once):
             each = tl.load(histograms + (part + row) * 256, part + row < filled, 0)
             totals += each
             earliers += tl.where(part + row < group.part, each, 0)

@@ -11,9 +11,7 @@ from wavepair.paths.triton.numerics import INTERPRETED
 
 DIM = tl.constexpr(128)
 UNIT = tl.constexpr(128)  # the queries of a tile, and the keys of a block
-FEATURES = tl.constexpr(
-    sparse_method.FEATURES // 2
-)  # that the tree goes by: half the bytes to read
+FEATURES = tl.constexpr(sparse_method.FEATURES // 2)  # that the tree goes by, to read fewer bytes
 PART = tl.constexpr(1024)  # the most tokens that one program takes
 GOLDEN = tl.constexpr(sparse_method.GOLDEN)
 
