@@ -237,10 +237,11 @@ def test_a_time_limit_that_no_clock_can_hold_is_refused(command, capsys):
     assert "'1e18' is not a number of seconds" in capsys.readouterr().err
 
 
-def test_a_setting_that_only_plugins_read_is_checked_too(command, monkeypatch):
-    monkeypatch.setenv("WAVEPAIR_KEEP_16BIT", "lyer=1")
+@pytest.mark.parametrize("variable", ["WAVEPAIR_KEEP_16BIT", "WAVEPAIR_KEEP_DENSE"])
+def test_a_setting_that_only_plugins_read_is_checked_too(command, monkeypatch, variable):
+    monkeypatch.setenv(variable, "lyer=1")
     status, _, err = command("bench")
-    assert status == 2 and "WAVEPAIR_KEEP_16BIT" in err
+    assert status == 2 and variable in err
 
 
 def test_an_answer_of_exactly_zero_has_no_error():

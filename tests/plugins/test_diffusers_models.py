@@ -1,5 +1,7 @@
 """Small diffusion models from diffusers' real classes, with their true head dims and masks."""
 
+import copy
+
 import diffusers
 import pytest
 import torch
@@ -84,6 +86,37 @@ def qwen_image(side):
     return model, image | {"encoder_hidden_states_mask": PROMPT}
 
 
+def motif_video(side):
+    """Joint attention, with cross-attention beside it."""
+    sizes = {"num_layers": 1, "num_single_layers": 1, "text_embed_dim": WIDTH, "in_channels": 4}
+    model = diffusers.MotifVideoTransformer3DModel(
+        enable_text_cross_attention_dual=True, **ONE_HEAD | sizes
+    )
+    return model, {"hidden_states": normal(4, 1, 2 * side, 2 * side)}
+
+
+def minimax_h3(text, video):
+    """One stream, whose layers get neither the text apart nor their arguments by name."""
+    sizes = dict.fromkeys(["hidden_size", "ffn_dim", "time_embed_hidden_dim", "time_embed_dim"], 32)
+    sizes |= {"num_layers": 2, "num_refiner_layers": 1, "text_dim": WIDTH}
+    model, place = (
+        diffusers.MiniMaxH3Transformer3DModel(**ONE_HEAD | sizes),
+        torch.arange(text + video),
+    )
+    streams = torch.randn(1, video, 96), torch.randn(1, 0, 32), torch.randn(1, text, WIDTH)
+    tokens = 0 * place, (place < text).long(), torch.rand(len(place), 3)
+    return model, (*streams, torch.ones(1), *tokens, place[text:], place[:0], place[:text])
+
+
+def lumina_2(text, video):
+    """One stream, whose layers are given it twice, the second time in the text's place."""
+    sizes = {"hidden_size": 128, "num_kv_heads": 1, "axes_dim_rope": (32, 48, 48)}
+    sizes |= {"num_layers": 2, "num_refiner_layers": 1, "axes_lens": (2048,) * 3}
+    model = diffusers.Lumina2Transformer2DModel(cap_feat_dim=WIDTH, **ONE_HEAD | sizes)
+    prompt = torch.randn(1, text, WIDTH), torch.ones(1, text, dtype=torch.bool)
+    return model, (torch.randn(1, 16, 2, 2 * video), torch.ones(1), *prompt)
+
+
 def built(make, side=3):
     torch.manual_seed(0)
     model, inputs = make(side)
@@ -159,6 +192,28 @@ def test_a_joint_model_attends_sparsely_only_from_video_to_video(monkeypatch, ca
     ]
 
 
+def test_cross_attention_does_not_hide_that_motif_video_is_joint(monkeypatch, calls):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "cross")
+    model, inputs = built(motif_video, side=8)
+    enable(model, density=0.5)
+    attention_outputs(model, inputs)
+    assert [call.seqlen_k for call in calls if call.sparse] == [64 + TEXT - 2 * TEXT] * 2
+
+
+@pytest.mark.parametrize("make", [minimax_h3, lumina_2])
+@pytest.mark.parametrize(("text", "spared"), [(TEXT, 512), (600, 600)])
+@torch.no_grad()
+def test_a_model_with_one_stream_is_spared_its_whole_prompt(monkeypatch, calls, make, text, spared):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    model, inputs = make(text, video=1100)
+    for density in (0.25, 0.5):
+        enable(model, density=density)
+    assert len(model._forward_pre_hooks) == 1
+    copy.deepcopy(model)(*inputs)
+    assert [call.seqlen_k for call in calls if call.sparse] == [text + 1100 - 2 * spared]
+
+
 def test_a_mask_from_a_users_own_processor_is_not_taken_for_the_blocks(monkeypatch, served_by):
     class Banded(transformer_flux.FluxAttnProcessor):
         def __call__(self, attn, hidden_states, text, attention_mask, *rest, **named):
@@ -183,11 +238,12 @@ def test_the_steps_of_a_scheduler_that_does_not_count_them_are_known(monkeypatch
 
 
 @pytest.mark.slow
-def test_a_model_that_calls_sdpa_itself_compiles_whole(monkeypatch, served_by):
+@pytest.mark.parametrize("density", [1, 0.5])
+def test_a_model_that_calls_sdpa_itself_compiles_whole(monkeypatch, served_by, density):
     monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
     model, inputs = built(cogvideox)
     inputs = {name: x.bfloat16() for name, x in inputs.items()}
-    enable(model)
+    enable(model, density=density)
     with torch.no_grad(), served_by(hip=4):
         eager = model(**inputs).sample
         model.compile(fullgraph=True, backend="eager")

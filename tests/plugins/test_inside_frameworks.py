@@ -34,4 +34,5 @@ def test_inside(framework, release):
 @pytest.mark.slow
 def test_the_older_diffusers_that_sglang_pins():
     models = frameworks.HERE / "test_diffusers_models.py"
-    check("sglang", "test_diffusers.py", "-m", "not slow", models)
+    it_has = "not motif_video and not minimax_h3"
+    check("sglang", "test_diffusers.py", "-m", "not slow", "-k", it_has, models)

@@ -126,6 +126,18 @@ def test_by_default_a_fifth_of_the_steps_the_first_layer_and_cross_attention_are
     assert keep.covers_layer(7, cross=True)
 
 
+def test_a_list_with_no_items_is_the_default(monkeypatch):
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", " , ")
+    assert precision_policy.keep_dense().is_default
+
+
+def test_a_count_that_keeps_every_step_is_reported(monkeypatch, caplog):
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "first_steps=20")
+    for total in (1, 21, 8):
+        assert precision_policy.keep_dense().covers_step(precision_policy.Step(0, total))
+    assert caplog.messages == ["wavepair: WAVEPAIR_KEEP_DENSE: all 8 steps stay dense"]
+
+
 def test_an_llm_says_that_it_ignores_the_density(monkeypatch, caplog):
     monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
     precision_policy.report_unmatched_in_llm("native", 40)

@@ -75,6 +75,15 @@ def test_a_call_that_cannot_be_sparse_is_one_dense_call(served_by, text, options
         attend(*normal_inputs(40, 40), text, **options)
 
 
+@pytest.mark.parametrize(("ends", "why"), [(20, "may be text"), (2, "computing every score")])
+def test_the_log_says_why_a_joint_call_stays_dense(monkeypatch, caplog, served_by, ends, why):
+    monkeypatch.delenv("WAVEPAIR_PATH")
+    monkeypatch.setenv("WAVEPAIR_SIMULATE", "gfx942")
+    with served_by(hip=1):
+        attend(*normal_inputs(40, 40), Text(ends, ends))
+    assert why in caplog.text
+
+
 def test_a_masked_call_is_sparse_only_if_the_mask_hides_only_text():
     def density(seen, given, shard=0):
         return sparsity.density_under(seen, given, Text(0, 8, shard), 0.25)

@@ -24,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         settings.check()
         precision_policy.keep_16bit()
+        precision_policy.keep_dense()
         found = options.command.run(options)
     except (ChildError, OSError, ValueError) as error:
         print(f"wavepair: {error}", file=sys.stderr)

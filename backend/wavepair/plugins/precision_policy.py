@@ -60,6 +60,8 @@ class Keep:
             self.say(f"it names steps, so an unknown step stays {_KEPT_AS[self.variable]}")
             return True
         first, last = self.first_steps.of(step.total), self.last_steps.of(step.total)
+        if first + last >= step.total > 1:  # a server warms up with one step
+            self.say(f"all {step.total} steps stay {_KEPT_AS[self.variable]}")
         return not first <= step.number < step.total - last
 
     def without_steps(self) -> "Keep":
@@ -123,7 +125,7 @@ def keep_16bit() -> Keep:
 
 
 def keep_dense() -> Keep:
-    if text := os.environ.get(DENSE_VARIABLE, "").strip():
+    if (text := os.environ.get(DENSE_VARIABLE, "")).replace(",", "").strip():
         return _parse(DENSE_VARIABLE, text)
     return replace(_parse(DENSE_VARIABLE, _DENSE_BY_DEFAULT), is_default=True)
 

@@ -30,6 +30,11 @@ class Text(NamedTuple):
     shard: int = 0  # if ranks' shards lie end to end, each with text at its ends: their length
 
 
+def is_joint(cross_layers: int, other_layers: int) -> bool:
+    """Where the prompt comes by cross-attention, most blocks have that beside their own."""
+    return 2 * cross_layers < other_layers
+
+
 def density_under(key_mask: Tensor, given: Tensor | None, text: Text, density: float) -> float:
     """For a masked call, whose layer made `key_mask` from the mask that it was `given`."""
     if given is not None:
@@ -60,6 +65,7 @@ def attend(
     if any(
         x.shape[1] % (shard or 1) or (shard or x.shape[1]) <= leading + trailing for x in (q, k)
     ):
+        stats.warn_once("a call stays dense if every one of its tokens may be text")
         return None
 
     def by_shard(x: Tensor) -> Tensor:
@@ -78,7 +84,8 @@ def attend(
     dense: dict[str, Any] = options | {"density": 1.0, "out": None}
     sparse = options | {"key_mask": None, "out": None, "return_lse": True}
     video_q, video_k, video_v = (video(x).flatten(1, 2) for x in (q, k, v))
-    if wavepair.explain(video_q, video_k, video_v, **sparse).density == 1:
+    if (route := wavepair.explain(video_q, video_k, video_v, **sparse)).density == 1:
+        stats.warn_once(route.notice or str(route))
         return None
     result = offer.attend(baseline, video_q, video_k, video_v, **sparse)
     if isinstance(result, Refusal):

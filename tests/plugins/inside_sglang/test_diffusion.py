@@ -374,6 +374,28 @@ def test_a_prompt_longer_than_usual_is_spared_whole(monkeypatch, one_rank, calls
     assert (calls[0].seqlen_k, calls[0].density) == (1300 - 2 * 600, 0.25)
 
 
+def test_a_few_cross_attention_layers_do_not_hide_that_a_model_is_joint(
+    monkeypatch, one_rank, calls
+):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "none")
+    layers = [ours(USPAttention, is_cross_attention=n == 3) for n in range(4)]
+    with set_forward_context(0, None):
+        layers[0](*normal_inputs(1100, 1100, heads=2))
+    assert (calls[0].seqlen_k, calls[0].density) == (1100 - 2 * 512, 0.25)
+
+
+def test_the_log_says_that_a_padded_sequence_stays_dense(monkeypatch, caplog, served_by):
+    monkeypatch.setenv("WAVEPAIR_PATH", "torch")
+    monkeypatch.setenv("WAVEPAIR_DENSITY", "0.25")
+    monkeypatch.setenv("WAVEPAIR_KEEP_DENSE", "none")
+    bounds = {"cu_seqlens": starts([30, 2]), "max_seqlen": 30, "cu_seqlens_host": (0, 30, 32)}
+    with served_by(torch=1):
+        layer().attn_impl.forward_varlen(*(x[0] for x in normal_inputs(32, 32, heads=2)), **bounds)
+    assert "padded sequences stay dense" in caplog.text
+
+
 def test_a_second_transformers_layers_have_names_of_their_own(sites):
     for _ in range(2):
         layer(prefix="blocks.3.attn1").attn_impl.forward(*normal_inputs(4, 4, heads=2))

@@ -8,9 +8,9 @@ from torch import nn
 from wavepair.api import guard
 from wavepair.api.options import KINDS
 from wavepair.core import settings, stats
-from wavepair.plugins import precision_policy
+from wavepair.plugins import precision_policy, sparsity
 from wavepair.plugins.diffusers.backend import BACKENDS
-from wavepair.plugins.diffusers.layers import Layer, Model
+from wavepair.plugins.diffusers.layers import Layer, Model, watch_prompt
 from wavepair.plugins.precision_policy import LayerPolicy
 
 __all__ = ["enable"]
@@ -39,9 +39,11 @@ def enable(target: Any, precision: str = "native", density: float | None = None)
 
     found = _attention_layers(target)
     layers = [vars(x.module).get("_wavepair") or Layer(x.module, x.block) for x in found]
-    # With no cross-attention, the prompt must be among the tokens that attend.
-    spares_text = density < 1 and not any(each.cross for each in found)
-    model = Model(precision, pipeline, bool(with_steps), spares_text)
+    model = Model(precision, pipeline, bool(with_steps), density < 1)
+    for net in {each.net for each in found}:
+        kinds = [each.cross for each in found if each.net is net]
+        is_joint = sparsity.is_joint(kinds.count(True), kinds.count(False))
+        watch_prompt(net, model if is_joint and density < 1 else None)
     for layer, each in zip(layers, found, strict=True):
         layer.join(model, LayerPolicy(each.name, each.cross, precision, density, kept_dense))
     # Layers may share a processor, which then gets the reduced precision if any of them does.
@@ -56,6 +58,7 @@ class _Found(NamedTuple):
     cross: bool
     module: Any
     block: str  # the class of the module that holds it
+    net: nn.Module  # the transformer, UNet or ControlNet
 
 
 def _attention_layers(target: Any) -> list[_Found]:
@@ -74,7 +77,7 @@ def _attention_layers(target: Any) -> list[_Found]:
                     cross = getattr(layer, "is_cross_attention", _CROSS_ATTENTION.search(name))
                     block = type(net.get_submodule(name.rpartition(".")[0])).__name__
                     full_name = name if is_model else f"{role}.{name}"
-                    layers.append(_Found(full_name, bool(cross), layer, block))
+                    layers.append(_Found(full_name, bool(cross), layer, block, net))
                 elif role != "vae":
                     kind = type(layer.processor).__name__
                     stats.warn_once(f"enable() leaves the {role}'s {kind} layers as they are")

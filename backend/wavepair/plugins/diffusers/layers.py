@@ -1,5 +1,6 @@
 """Tells our backend what diffusers does not: which layer is calling, at which step."""
 
+import inspect
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 import wavepair
-from wavepair.core import site
+from wavepair.core import site, stats
 from wavepair.plugins import dense, integration, sparsity
 from wavepair.plugins.diffusers import backend
 from wavepair.plugins.precision_policy import LayerPolicy, Step
 
-_LAYER_ARGUMENTS = "hidden_states", "encoder_hidden_states", "attention_mask"
+_PROMPTS = "encoder_hidden_states", "cap_feats", "text_bth"  # a model's names for its prompt
 # These make a square mask anew, so reading its values would take a sync in each of them.
 _SQUARING_BLOCKS = (
     "ChromaSingleTransformerBlock",
@@ -31,13 +32,23 @@ class Model:
     precision: str
     pipeline: Any
     needs_steps: bool
-    spares_text: bool
-    text_tokens: int = sparsity.USUAL_TEXT_TOKENS  # as in the last layer that got them apart
+    is_sparse: bool
+    text_tokens: int = 0  # among those that attend: by the prompt, or a layer that got them apart
     number: int = field(default_factory=count().__next__)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copying or saving a transformer should not take its pipeline's other models along."""
         return vars(self) | {"pipeline": self.pipeline if self.needs_steps else None}
+
+    def read_prompt(self, net: Any, rest: tuple[Any, ...], named: dict[str, Any]) -> None:
+        """A joint model's forward pre-hook. Some add tokens, so never fewer than is usual."""
+        given = dict(zip(net._wavepair_arguments, rest, strict=False)) | named
+        batch: Any = next((given[name] for name in _PROMPTS if given.get(name) is not None), [])
+        prompts = [batch[0]] if isinstance(batch, Tensor) else batch
+        lengths = [x.shape[0] for x in prompts if isinstance(x, Tensor) and x.dim() > 1]
+        self.text_tokens = max([sparsity.USUAL_TEXT_TOKENS, *lengths])
+        if not lengths and not torch.compiler.is_compiling():
+            stats.warn_once(f"found no prompt; {self.text_tokens} tokens at each end stay dense")
 
     def step(self) -> Step | None:
         scheduler: Any = getattr(self.pipeline, "scheduler", None)
@@ -55,12 +66,25 @@ class Model:
         return None
 
 
+def watch_prompt(net: Any, model: Model | None) -> None:
+    """In place of an earlier `enable`'s model."""
+    if earlier := vars(net).pop("_wavepair_hook", None):
+        earlier.remove()
+    if model:
+        net._wavepair_arguments = _arguments_of(net)
+        net._wavepair_hook = net.register_forward_pre_hook(model.read_prompt, with_kwargs=True)
+
+
+def _arguments_of(module: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
 class Layer:
     """Surrounds an attention module's `forward`, for as long as its processor has our backend."""
 
     def __init__(self, module: Any, block: str) -> None:
         self.module, self.squares_mask = module, block in _SQUARING_BLOCKS
-        self.stock = self.module.forward
+        self.stock, self.arguments = module.forward, _arguments_of(module)
         self.module._wavepair, self.module.forward = self, self.forward
 
     def join(self, model: Model, policy: LayerPolicy) -> None:
@@ -74,7 +98,7 @@ class Layer:
         name = getattr(processor, "_attention_backend", None)
         if name not in backend.BACKENDS.values():
             return self.stock(*rest, **named)
-        given = dict(zip(_LAYER_ARGUMENTS, rest, strict=False)) | named
+        given = dict(zip(self.arguments, rest, strict=False)) | named
         backend.thread.running = self._enter(processor, given)
         try:
             if hasattr(type(processor), "_attention_backend"):
@@ -91,7 +115,8 @@ class Layer:
         if not torch.compiler.is_compiling():
             site.enter(policy.name, policy.cross, step := model.step())
             (precision, density), by_step = policy.at(step), ""
-        if model.spares_text and (text := given.get("encoder_hidden_states")) is not None:
+        text = given.get("encoder_hidden_states") if model.is_sparse and not policy.cross else None
+        if isinstance(text, Tensor) and text is not given.get("hidden_states"):
             model.text_tokens = text.shape[-2]
         # A user's processor may do anything with a mask.
         is_stock = type(processor).__module__.startswith("diffusers.")
@@ -103,7 +128,7 @@ class Layer:
             density=density,
             is_ever_sparse=policy.density < 1,
             by_step=by_step,
-            text_tokens=model.text_tokens if model.spares_text and density < 1 else 0,
+            text_tokens=model.text_tokens if density < 1 and not policy.cross else 0,
             squares_mask=is_stock and self.squares_mask,
             given_mask=mask if is_stock and isinstance(mask, Tensor) else None,
         )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import wavepair
 from wavepair.api.offer import Baseline
-from wavepair.core import settings, site
+from wavepair.core import settings, site, stats
 from wavepair.plugins import dense, integration, precision_policy, prefill, sparsity
 from wavepair.plugins.sglang_diffusion import layers
 
@@ -177,7 +177,7 @@ class WavepairImpl(AttentionImpl):
         replicated, local_tokens, _ = self.layout
         if any(replicated):
             return sparsity.Text(*replicated)
-        if _built[(True, *self.sizes)]:  # the prompt comes by cross-attention
+        if not sparsity.is_joint(*(_built[(cross, *self.sizes)] for cross in (True, False))):
             return sparsity.Text()
         # A text that is not replicated is shared out among the ranks.
         shards = max(1, k.shape[1] // (local_tokens or k.shape[1]))
@@ -274,18 +274,21 @@ class WavepairImpl(AttentionImpl):
             integration.leave_to_framework(self.refusal)
             return None
         precision, density = self._now()
-        is_packed = "cu_seqlens_q" in options  # which does not say where each prompt lies
+        is_packed = "cu_seqlens_q" in options
+        if density < 1 and (must or is_packed):
+            stats.warn_once("packed or padded sequences stay dense, as their text is not marked")
+            density = 1.0
         options = {
             "softmax_scale": self.softmax_scale,
             "causal": self.causal,
             "dropout_p": self.dropout_p,
             "precision": precision,
-            "density": 1.0 if must or is_packed else density,
+            "density": density,
             **options,
         }
         with site.at(self.policy.name, self.policy.cross, _step()):
             if not must:
-                text = self._text(k) if options["density"] < 1 else sparsity.Text()
+                text = self._text(k) if density < 1 else sparsity.Text()
                 return dense.offer(baseline or self.baseline, q, k, v, options, text)
             if is_packed:
                 return wavepair.flash_attn_varlen_func(q, k, v, **options)
@@ -333,7 +336,7 @@ def _most_text_tokens() -> int:
     for name in ("prompt_embeds", "negative_prompt_embeds"):
         given = getattr(request, name, None)
         prompts = given if isinstance(given, list | tuple) else [given]
-        lengths += [x.shape[1] for x in prompts if isinstance(x, Tensor) and x.dim() == 3]
+        lengths += [x.shape[-2] for x in prompts if isinstance(x, Tensor) and x.dim() in (2, 3)]
     return max(lengths)
 
 
