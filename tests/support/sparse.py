@@ -1,16 +1,16 @@
-"""Inputs on which sparse attention must do well. Each is q, k, v as [1, S, H, 128]."""
+"""Inputs on which sparse attention must do well. Each is q, k, v as [1, S, H, D]."""
 
 import torch
 
 
-def _normal(generator, *shape):
-    return torch.randn(1, *shape, 128, generator=generator)
+def _normal(generator, *shape, dim=128):
+    return torch.randn(1, *shape, dim, generator=generator)
 
 
-def needles(seqlen_q, seqlen_k, heads=1, count=36, dtype=torch.bfloat16):
+def needles(seqlen_q, seqlen_k, heads=1, count=36, dtype=torch.bfloat16, dim=128, seed=0):
     """Each query matches one of `count` scattered keys, which look like any other."""
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (_normal(generator, tokens, heads) for tokens in (seqlen_q, seqlen_k, seqlen_k))
+    generator = torch.Generator().manual_seed(seed)
+    q, k, v = (_normal(generator, n, heads, dim=dim) for n in (seqlen_q, seqlen_k, seqlen_k))
     places = torch.randperm(seqlen_k, generator=generator)[:count]
     q = q / 2 + 2 * k[:, places[torch.randint(count, (seqlen_q,), generator=generator)]]
     return q.to(dtype), k.to(dtype), v.to(dtype)
