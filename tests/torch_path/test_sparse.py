@@ -32,14 +32,15 @@ def test_needles_are_found(served_by):
     assert relative_error(out, attention(*inputs)[0]) < 0.1
 
 
-def needle_error(tiling, dim, seed):
-    """At CogVideoX's length, on every fourth row of each tile."""
-    q, k, v = by_head(sparse.needles(17776, 17776, dim=dim, seed=seed))
-    q_order, k_order, exact = sparse_method.select(q, k, v, dim**-0.5, 0.25, tiling)
+def needle_error(tiling, seed):
+    """At CogVideoX's length and head dim, on every fourth row of each tile."""
+    q, k, v = by_head(sparse.needles(17776, 17776, dim=64, seed=seed))
+    q_order, k_order, exact = sparse_method.select(q, k, v, 64**-0.5, 0.25, tiling)
     q = sparse_method.ordered(q, q_order[:, ::4])
     selection = sparse_method.Selection(torch.arange(q.shape[1])[None], k_order, exact)
     tiling = tiling._replace(rows=tiling.rows // 4)
-    out, _ = sparse_method.attend(q, k, v, dim**-0.5, selection, tiling)
+    out, _ = sparse_method.attend(q, k, v, 64**-0.5, selection, tiling)
+    # The float64 reference would hold gigabytes of scores.
     return relative_error(out, scaled_dot_product_attention(q[None], k[None], v[None])[0])
 
 
@@ -47,7 +48,7 @@ def needle_error(tiling, dim, seed):
 @pytest.mark.parametrize("tiling", [Tiling(512, 64, 2, 32), Tiling(256, 128, 2, 32)], ids=str)
 def test_most_needles_are_found_at_head_dim_64_on_the_hip_kernels_tiles(tiling):
     """A needle stands out less in 64 channels, so single seeds lie on either side of 10%."""
-    assert max(needle_error(tiling, 64, seed) for seed in range(2)) < 0.12
+    assert max(needle_error(tiling, seed) for seed in range(2)) < 0.12
 
 
 def test_a_head_that_attends_by_position_does_no_worse_than_in_the_given_order():
